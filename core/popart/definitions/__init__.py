@@ -1,0 +1,1 @@
+"""What plugins define: ops, patterns, transforms, optimizers and devices."""

@@ -1,0 +1,1 @@
+"""The graph IR: ONNX-level nodes in SSA form."""

@@ -1,0 +1,105 @@
+"""From the finished graph to the pure step function that a device compiles."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from popart import names
+from popart.array import Array, loop, replay, trace_function, zeros
+from popart.array.random import advance
+from popart.array.tracing import originating
+from popart.definitions.device import StepProgram
+from popart.errors import PopartError
+from popart.ir.graph import Graph, Variable
+from popart.ir.nodes import Value
+from popart.plan import Plan
+from popart.primitives import Var, prune
+from popart.tensor_type import FLOAT32, TensorType, is_half
+
+
+def lower(graph: Graph, plan: Plan) -> StepProgram:
+    if plan.synthetic:
+        _disconnect_host(graph, plan)
+    anchors = () if plan.synthetic else tuple(plan.anchors)
+    state = {name: x for name, x in graph.variables.items() if x.value.is_used or x.updated}
+    updated = [name for name, x in state.items() if x.updated or name == names.RANDOM_SEED]
+    inputs = {name: value for name, value in graph.inputs.items() if value.is_used}
+    batches = plan.batches_per_step
+    for name in anchors:
+        if batches % plan.anchors[name].period:
+            period = plan.anchors[name].period
+            raise PopartError(
+                f"{name!r} is returned every {period} batches, but a step has {batches}"
+            )
+
+    def one_batch(given: Mapping[str, Array]) -> tuple[list[Array], list[Array]]:
+        values = _inline(graph, given)
+        following = [
+            Array(values[root.value]) if (root := state[name].updated) else advance(given[name])
+            for name in updated
+        ]
+        return following, [Array(values[graph.anchors[name].value]) for name in anchors]
+
+    def step(*arguments: Array) -> list[Array]:
+        given = dict(zip([*state, *inputs], arguments, strict=True))
+        if batches == 1:
+            following, results = one_batch(given)
+            return [*following, *results]
+        kinds = [plan.anchors[name].kind for name in anchors]
+        kept = [i for i, kind in enumerate(kinds) if kind in ("Final", "Sum")]
+        listed = [i for i in range(len(anchors)) if i not in kept]
+        types = [graph.anchors[name].value.type for name in anchors]
+
+        def body(carried: list[Array], items: list[Array]) -> tuple[list[Array], list[Array]]:
+            current = dict(zip([*updated, *inputs], carried[: len(updated)] + items, strict=True))
+            following, results = one_batch(given | current)
+            for i, total in zip(kept, carried[len(updated) :], strict=True):
+                result = results[i].astype(total.dtype)
+                following.append(_accumulate(total, result) if kinds[i] == "Sum" else result)
+            return following, [results[i] for i in listed]
+
+        start = [given[name] for name in updated]
+        start += [
+            zeros(types[i].shape, FLOAT32 if is_half(types[i].dtype) else types[i].dtype)
+            for i in kept
+        ]
+        last, stacks = loop(body, start, [given[name] for name in inputs], length=batches)
+        returned = dict(zip(kept, last[len(updated) :], strict=True))
+        for i, stack in zip(listed, stacks, strict=True):
+            period = plan.anchors[anchors[i]].period
+            returned[i] = stack[period - 1 :: period]
+        return [*last[: len(updated)], *(returned[i].astype(x.dtype) for i, x in enumerate(types))]
+
+    leading = (batches,) if batches > 1 else ()
+    types = [variable.value.type for variable in state.values()]
+    types += [TensorType(leading + value.shape, value.dtype) for value in inputs.values()]
+    program = prune(trace_function(step, types))
+    return StepProgram(program, tuple(state), tuple(inputs), tuple(updated), anchors)
+
+
+def _accumulate(total: Array, result: Array) -> Array:
+    return total | result if total.dtype == np.bool_ else total + result
+
+
+def _inline(graph: Graph, given: Mapping[str, Array]) -> dict[Value, Var]:
+    """Record every node's program into the current trace."""
+    values = {x: Var.constant(x.constant) for x in graph.tensors.values() if x.constant is not None}
+    values |= {graph.tensors[name]: array.var for name, array in given.items()}
+    for node in graph.nodes:
+        with originating(repr(node)):
+            results = replay(node.program, [values[value] for value in node.operands])
+        values.update(zip(node.outputs, results, strict=True))
+    return values
+
+
+def _disconnect_host(graph: Graph, plan: Plan) -> None:
+    """Inputs become state that is filled once, and anchors state that nobody fetches."""
+    assert plan.synthetic is not None
+    for name, value in graph.inputs.items():
+        graph.variables[name] = Variable(value, plan.synthetic(name, value.type))
+    graph.inputs.clear()
+    for name, root in graph.anchors.items():
+        graph.variable(names.ANCHOR_FINAL + name, np.zeros(*root.value.type))
+        graph.update(names.ANCHOR_FINAL + name, root.value)

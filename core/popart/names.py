@@ -1,0 +1,48 @@
+"""The tensor-name prefixes that core itself uses, and the check that keeps models off them."""
+
+from __future__ import annotations
+
+import re
+
+GRADIENT = "Gradient___"
+UPDATED_VARIABLE = "UpdatedVar___"
+RANDOM_SEED = "randomSeed___"
+ANCHOR_FINAL = "anchorFinal___"
+CONSTANT_VALUE = "ConstValue___"
+LOSS_SCALING = "lossScaling_"
+
+# Keyed by the X of PopART's `reservedXPrefix()`.
+RESERVED_PREFIXES = {
+    **{
+        name: f"{name}___"
+        for name in (
+            *("Gradient", "Accum", "Accl", "Accl1", "Accl2", "Accl3", "Counter", "Step"),
+            *("UpdatedVar", "AdamUpdater", "AdaptiveUpdater", "LambR1Sq", "LambR2Sq"),
+            *("GlobalNorm", "Stashed", "Restored", "RemoteArg", "Index", "Init", "ConcatInit"),
+            *("ConstValue", "LoopCond"),
+        )
+    },
+    "AcclToReduce": "AcclIntoReduce___",
+    "AcclToUpdate": "AcclIntoUpdate___",
+    "AcclFinalOut": "AcclOutOfAcclUpdate___",
+    "FinalReducedGrad": "FinalReducedGradient___",
+    "LoopIterator": "Iterator___",
+    "RandomSeed": RANDOM_SEED,
+    "SeedModifier": "randomSeedModifier___",
+    "AutomaticLossScale": "AutomaticLossScaleProxy___",
+    "LossScaling": LOSS_SCALING,
+    "LossScalingRatio": "LossScalingRatio_",
+    "PreviousLossScaling": "PreviousLossScaling_",
+}
+DEFAULT_SCALAR = "___default___"
+SPECIFIC_SCALAR = "___specific___"
+
+_RESERVED = re.compile(
+    "|".join([*RESERVED_PREFIXES.values(), ANCHOR_FINAL, DEFAULT_SCALAR, SPECIFIC_SCALAR])
+)
+
+
+def reserved_part(name: str) -> str | None:
+    """The reserved prefix that `name` holds anywhere, if it holds one."""
+    found = _RESERVED.search(name)
+    return found and found.group()

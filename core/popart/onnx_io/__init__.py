@@ -1,0 +1,1 @@
+"""Reading and writing ONNX files, and importing them into the graph IR."""

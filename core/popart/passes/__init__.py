@@ -1,0 +1,1 @@
+"""Core's own passes over the graph IR, and the order of all passes."""

@@ -1,0 +1,111 @@
+"""The public plugin API, together with `popart.array` and `popart.primitives`."""
+
+from popart.definitions.device import Device, Executable, StepProgram
+from popart.definitions.op import AnyOp, Op, op
+from popart.definitions.optimizer import (
+    Hyper,
+    Hyperparameter,
+    Optimizer,
+    Snapshot,
+    UpdateRule,
+    optimizer,
+)
+from popart.definitions.passes import Pattern, Transform, pattern, transform
+from popart.definitions.signature import Output
+from popart.errors import PopartError, PopartWarning, blame, not_found, quoted
+from popart.feeds import as_array, convert, input_types
+from popart.files import replacing
+from popart.hooks import hookimpl
+from popart.ir.graph import Graph
+from popart.ir.nodes import Node, Placement, Value
+from popart.names import GRADIENT, RESERVED_PREFIXES
+from popart.onnx_io.model import DeclaredType, ModelSource, OnnxModel
+from popart.passes.autodiff import GradientFlow, trace_flow
+from popart.passes.patterns import Rewriter
+from popart.passes.pipeline import is_setting
+from popart.passes.updates import Step
+from popart.plan import Anchor, Plan
+from popart.registry import defined_in, registry
+from popart.session import Session, Specialisation
+from popart.tensor_type import (
+    BFLOAT16,
+    BOOL,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    INT32,
+    INT64,
+    DType,
+    NDArray,
+    Shape,
+    TensorType,
+    extremes,
+    is_float,
+    is_half,
+    is_integer,
+)
+
+__all__ = [
+    "BFLOAT16",
+    "BOOL",
+    "FLOAT16",
+    "FLOAT32",
+    "FLOAT64",
+    "GRADIENT",
+    "INT32",
+    "INT64",
+    "RESERVED_PREFIXES",
+    "Anchor",
+    "AnyOp",
+    "DType",
+    "DeclaredType",
+    "Device",
+    "Executable",
+    "GradientFlow",
+    "Graph",
+    "Hyper",
+    "Hyperparameter",
+    "ModelSource",
+    "NDArray",
+    "Node",
+    "OnnxModel",
+    "Op",
+    "Optimizer",
+    "Output",
+    "Pattern",
+    "Placement",
+    "Plan",
+    "PopartError",
+    "PopartWarning",
+    "Rewriter",
+    "Session",
+    "Shape",
+    "Snapshot",
+    "Specialisation",
+    "Step",
+    "StepProgram",
+    "TensorType",
+    "Transform",
+    "UpdateRule",
+    "Value",
+    "as_array",
+    "blame",
+    "convert",
+    "defined_in",
+    "extremes",
+    "hookimpl",
+    "input_types",
+    "is_float",
+    "is_half",
+    "is_integer",
+    "is_setting",
+    "not_found",
+    "op",
+    "optimizer",
+    "pattern",
+    "quoted",
+    "registry",
+    "replacing",
+    "trace_flow",
+    "transform",
+]

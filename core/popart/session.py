@@ -1,0 +1,236 @@
+"""The session lifecycle: one model's state on a device, and the programs compiled to use it."""
+
+from __future__ import annotations
+
+import copy
+import os
+import threading
+from collections import OrderedDict
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from popart import feeds, names
+from popart.array.random import random_state
+from popart.definitions.device import Device, Executable
+from popart.definitions.optimizer import Optimizer, Snapshot
+from popart.errors import PopartError, not_found
+from popart.ir.graph import Graph
+from popart.lowering import lower
+from popart.onnx_io.exporter import save_model
+from popart.onnx_io.importer import import_model, possible_weights
+from popart.onnx_io.model import ModelSource, OnnxModel
+from popart.onnx_io.modes import in_inference_mode, with_separate_statistics
+from popart.passes.hyperparameters import check_replacement, runtime_values
+from popart.passes.pipeline import run_passes
+from popart.plan import Plan
+from popart.registry import registry
+from popart.tensor_type import NDArray, TensorType
+
+# How many combinations of plan and input shapes stay compiled.
+SPECIALISATION_LIMIT = 32
+
+
+class Specialisation:
+    """A plan for one set of input types: its final graph and step, compiled on first use."""
+
+    def __init__(self, graph: Graph, plan: Plan, device: Device, lock: threading.RLock) -> None:
+        self.graph, self.plan = graph, plan
+        self.step = step = lower(graph, plan)
+        self._device, self._lock = device, lock
+        self._executable: Executable | None = None
+        inputs = step.program.inputs[len(step.state) :]
+        anchors = step.program.outputs[len(step.updated) :]
+        self.input_types = {name: x.type for name, x in zip(step.inputs, inputs, strict=True)}
+        self.anchor_types = {name: x.type for name, x in zip(step.anchors, anchors, strict=True)}
+
+    def prepare(self) -> Executable:
+        with self._lock:
+            if self._executable is None:
+                self._executable = self._device.compile(self.step)
+            return self._executable
+
+    def run(self, inputs: Sequence[NDArray], anchors: Sequence[NDArray]) -> None:
+        """The arrays are C-contiguous, and follow `input_types` and `anchor_types` exactly."""
+        with self._lock:
+            (self._executable or self.prepare()).run(inputs, anchors)
+
+
+class Session:
+    """Every plan that a session runs, at any input shapes, shares one copy of the weights.
+
+    With `constant_weights` they are compiled in, and cannot be written.
+    """
+
+    def __init__(
+        self, source: ModelSource, device: Device | str = "cpu", *, constant_weights: bool = False
+    ) -> None:
+        self.device = registry.device(device) if isinstance(device, str) else device
+        model = OnnxModel.load(source)
+        model.check()
+        self.model = with_separate_statistics(model)
+        self.weight_names = [] if constant_weights else possible_weights(self.model)
+        self._state: dict[str, TensorType] = {}
+        self._optimizer: Optimizer | None = None
+        self._optimizer_state: dict[str, dict[str, str]] = {}
+        self._specialisations: OrderedDict[Hashable, Specialisation] = OrderedDict()
+        self._lock = threading.RLock()
+        self._create(names.RANDOM_SEED, random_state(0))
+        for name in self.weight_names:
+            self._create(name, self.model.initializers[name])
+
+    def _create(self, name: str, data: NDArray) -> None:
+        self.device.write(name, data)
+        self._state[name] = TensorType.of(data)
+
+    @cached_property
+    def _inference_model(self) -> OnnxModel:
+        return in_inference_mode(self.model)
+
+    @property
+    def state_types(self) -> Mapping[str, TensorType]:
+        """The weights, and all other state that the plans used so far have made."""
+        return self._state
+
+    def import_graph(
+        self, input_types: Mapping[str, TensorType], inference_mode: bool = False
+    ) -> Graph:
+        """The model's graph, before any pass."""
+        model = self._inference_model if inference_mode else self.model
+        return import_model(model, input_types, set(self.weight_names))
+
+    def specialise(self, plan: Plan, input_types: Mapping[str, TensorType]) -> Specialisation:
+        """Build the program for inputs of these types, which are those of one batch.
+
+        The session adopts the optimizer of the first plan that has one; see `update_optimizer`.
+        """
+        with self._lock:
+            if plan.optimizer:
+                optimizer = self._optimizer or _detached(plan.optimizer)
+                plan = replace(plan, optimizer=optimizer)
+            graph = self.import_graph(input_types, plan.inference_mode)
+            run_passes(graph, plan)
+            specialisation = Specialisation(graph, plan, self.device, self._lock)
+            self._optimizer = plan.optimizer or self._optimizer
+            self._adopt_variables(graph)
+            return specialisation
+
+    def _adopt_variables(self, graph: Graph) -> None:
+        fresh = {name: each for name, each in graph.variables.items() if name not in self._state}
+        for name, variable in fresh.items():
+            self._create(name, variable.initial)
+            if variable.owner:
+                prefix = name.removesuffix(variable.owner)
+                self._optimizer_state.setdefault(variable.owner, {})[prefix] = name
+        if self._optimizer and self._optimizer.rule.restate_function:
+            # New state was derived from the file's weights, which may have changed since.
+            for weight in {variable.owner for variable in fresh.values() if variable.owner}:
+                self._restate(weight, self.model.initializers[weight], self._optimizer)
+
+    def run(
+        self, plan: Plan, inputs: Mapping[str, Any], extra: Collection[str] = ()
+    ) -> dict[str, NDArray]:
+        """Run one batch, compiling if its shapes are new. `extra` are inputs for `plan.extend`."""
+        arrays = {
+            name: x if type(x) is np.ndarray else feeds.as_array(name, x)
+            for name, x in inputs.items()
+        }
+        key = plan, *[(name, x.shape, x.dtype) for name, x in arrays.items()]
+        with self._lock:
+            compiled = self._specialisations.get(key)
+            if compiled is None:
+                arrays = {name: feeds.as_array(name, x) for name, x in arrays.items()}
+                compiled = self.specialise(
+                    plan, feeds.input_types(self.model.inputs, arrays, extra)
+                )
+                self._specialisations[key] = compiled
+                if len(self._specialisations) > SPECIALISATION_LIMIT:
+                    self._specialisations.popitem(last=False)
+            self._specialisations.move_to_end(key)
+            ready = [feeds.convert(x, arrays[x], t.dtype) for x, t in compiled.input_types.items()]
+            results = {name: np.empty(*each) for name, each in compiled.anchor_types.items()}
+            compiled.run(ready, list(results.values()))
+            return results
+
+    def read(self, name: str) -> NDArray:
+        """The present value of an initializer or of any other state."""
+        with self._lock:
+            if name in self._state:
+                return self.device.read(name)
+        if name in self.model.initializers:
+            return self.model.initializers[name].copy()
+        raise not_found("weight", name, {*self._state, *self.model.initializers})
+
+    def check_state(self, name: str, data: Any) -> NDArray:
+        """`data` in the type of the state that it is meant for."""
+        if name not in self._state:
+            if name in self.model.initializers:
+                raise PopartError(f"{name!r} is compiled in as a constant, and cannot be written")
+            raise not_found("weight", name, self._state)
+        array = feeds.convert(name, data, self._state[name].dtype)
+        if array.shape != self._state[name].shape:
+            raise PopartError(f"{name!r} needs {self._state[name]}, got shape {list(array.shape)}")
+        return array
+
+    def write(self, values: Mapping[str, Any]) -> None:
+        """Overwrite weights or other state: all of `values`, or none if one does not fit."""
+        with self._lock:
+            arrays = {name: self.check_state(name, data) for name, data in values.items()}
+            for name, array in arrays.items():
+                # State that comes along with its weight already agrees with it.
+                dependent = self._optimizer_state.get(name, {}).values()
+                restates = self._optimizer and self._optimizer.rule.restate_function
+                stale = restates and dependent and arrays.keys().isdisjoint(dependent)
+                before = self.device.read(name) if stale else None
+                self.device.write(name, array)
+                if before is not None and self._optimizer:
+                    self._restate(name, before, self._optimizer)
+
+    def set_random_seed(self, seed: int) -> None:
+        self.write({names.RANDOM_SEED: random_state(seed)})
+
+    def update_optimizer(self, optimizer: Optimizer) -> None:
+        """Change the hyperparameters that are not constant. Nothing is recompiled."""
+        with self._lock:
+            before = self._optimizer
+            if before is not None:
+                check_replacement(before, optimizer)
+            self._optimizer = _detached(optimizer)
+            for name, data in runtime_values(optimizer, self._state).items():
+                self.device.write(name, data)
+            if before is not None and before.rule.restate_function:
+                for weight in self._optimizer_state:
+                    self._restate(weight, self.device.read(weight), before)
+
+    def _restate(self, weight: str, old_weight: NDArray, old_optimizer: Optimizer) -> None:
+        assert self._optimizer is not None
+        assert self._optimizer.rule.restate_function is not None
+
+        def snapshot(data: NDArray, optimizer: Optimizer) -> Snapshot:
+            return Snapshot(data, {k: x.value for k, x in optimizer.values_for(weight).items()})
+
+        variables = self._optimizer_state[weight]
+        changed = self._optimizer.rule.restate_function(
+            {prefix: self.device.read(name) for prefix, name in variables.items()},
+            snapshot(old_weight, old_optimizer),
+            snapshot(self.device.read(weight), self._optimizer),
+        )
+        for prefix, data in changed.items():
+            self.device.write(variables[prefix], self.check_state(variables[prefix], data))
+
+    def weights(self) -> dict[str, NDArray]:
+        with self._lock:
+            return {name: self.device.read(name) for name in self.weight_names}
+
+    def save(self, path: str | os.PathLike[str], *, inference_mode: bool = True) -> None:
+        """Write the model with its present weights, atomically."""
+        save_model(self._inference_model if inference_mode else self.model, self.weights(), path)
+
+
+def _detached(optimizer: Optimizer) -> Optimizer:
+    """A copy that later edits by the user cannot reach."""
+    values = copy.deepcopy((optimizer.hyperparameters, optimizer.settings, optimizer.specific))
+    return Optimizer(optimizer.rule, *values, optimizer.loss_scaling)
