@@ -203,14 +203,18 @@ class Session:
                 self.device.write(name, data)
             if before is not None and before.rule.restate_function:
                 for weight in self._optimizer_state:
-                    self._restate(weight, self.device.read(weight), before)
+                    # A learning-rate schedule must not cost a round trip of every weight.
+                    old, new = before.numbers_for(weight), optimizer.numbers_for(weight)
+                    folds = old if before.rule.folds is None else before.rule.folds
+                    if any(old.get(key) != new.get(key) for key in folds):
+                        self._restate(weight, self.device.read(weight), before)
 
     def _restate(self, weight: str, old_weight: NDArray, old_optimizer: Optimizer) -> None:
         assert self._optimizer is not None
         assert self._optimizer.rule.restate_function is not None
 
         def snapshot(data: NDArray, optimizer: Optimizer) -> Snapshot:
-            return Snapshot(data, {k: x.value for k, x in optimizer.values_for(weight).items()})
+            return Snapshot(data, optimizer.numbers_for(weight), optimizer.settings)
 
         variables = self._optimizer_state[weight]
         changed = self._optimizer.rule.restate_function(
@@ -232,5 +236,6 @@ class Session:
 
 def _detached(optimizer: Optimizer) -> Optimizer:
     """A copy that later edits by the user cannot reach."""
+    optimizer.check()
     values = copy.deepcopy((optimizer.hyperparameters, optimizer.settings, optimizer.specific))
     return Optimizer(optimizer.rule, *values, optimizer.loss_scaling)

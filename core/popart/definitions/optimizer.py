@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Annotated, Any, NamedTuple, TypeAlias, TypeVar
 
 from popart.array import Array
 from popart.definitions.signature import Signature
-from popart.errors import blame
+from popart.errors import PopartError, blame
 from popart.tensor_type import NDArray
 
 Hyper: TypeAlias = Annotated[Array | float, "hyperparameter"]
 """Marks a rule's keyword as a hyperparameter. It arrives as a float64 `Array` of rank 0."""
 
+CheckFunction: TypeAlias = Callable[[Mapping[str, float], Mapping[str, Any]], None]
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -30,6 +32,7 @@ class Snapshot(NamedTuple):
 
     weight: NDArray
     hyperparameters: Mapping[str, float]
+    settings: Mapping[str, Any]
 
 
 @dataclass(eq=False)
@@ -38,6 +41,8 @@ class UpdateRule:
 
     name: str
     function: Callable[..., None]
+    check_function: CheckFunction | None = None
+    folds: tuple[str, ...] | None = None
     restate_function: Callable[..., Mapping[str, NDArray]] | None = None
 
     @cached_property
@@ -56,18 +61,28 @@ class UpdateRule:
     def __call__(self, **keywords: Any) -> Optimizer:
         with blame(f"optimizer {self.name!r}"):
             given = self.signature.complete_attributes(keywords)
-        hyperparameters = {
-            name: value if isinstance(value, Hyperparameter) else Hyperparameter(float(value))
-            for name, value in given.items()
-            if Hyper in self.signature.statics[name].kinds
-        }
+            hyperparameters = {
+                name: value if isinstance(value, Hyperparameter) else Hyperparameter(float(value))
+                for name, value in given.items()
+                if Hyper in self.signature.statics[name].kinds
+            }
         settings = {name: value for name, value in given.items() if name not in hyperparameters}
-        return Optimizer(self, hyperparameters, settings)
+        made = Optimizer(self, hyperparameters, settings)
+        made.check()
+        return made
 
 
-def optimizer(name: str) -> Callable[[Callable[..., None]], UpdateRule]:
-    """Define an optimizer as `function(step, *, hyperparameters and settings)`."""
-    return lambda function: UpdateRule(name, function)
+def optimizer(
+    name: str, *, check: CheckFunction | None = None, folds: Sequence[str] | None = None
+) -> Callable[[Callable[..., None]], UpdateRule]:
+    """Define an optimizer as `function(step, *, hyperparameters and settings)`.
+
+    Args:
+        check: `check(values, settings)` raises `PopartError` for values that the rule cannot use.
+        folds: The hyperparameters whose change calls for `restate`. By default all of them.
+    """
+    folded = None if folds is None else tuple(folds)
+    return lambda function: UpdateRule(name, function, check, folded)
 
 
 @dataclass(eq=False)
@@ -81,3 +96,15 @@ class Optimizer:
 
     def values_for(self, weight: str) -> dict[str, Hyperparameter]:
         return self.hyperparameters | self.specific.get(weight, {})
+
+    def numbers_for(self, weight: str) -> dict[str, float]:
+        return {key: each.value for key, each in self.values_for(weight).items()}
+
+    def check(self) -> None:
+        """Refuse values that the rule cannot use."""
+        for weight in ("", *self.specific):
+            with blame(f"optimizer {self.rule.name!r}" + (f" on {weight!r}" if weight else "")):
+                if not 0 < (scale := self.loss_scaling.value) < math.inf:
+                    raise PopartError(f"the loss scaling must be finite and positive, got {scale}")
+                if self.rule.check_function:
+                    self.rule.check_function(self.numbers_for(weight), self.settings)

@@ -32,7 +32,7 @@ class Step:
         """The weight's name."""
         self.weight = self._read_variable(name)
         self.grad = self.read(gradient)
-        """The gradient, with any loss scaling divided out."""
+        """The gradient, with any loss scaling divided out; float32 for a half-precision weight."""
 
     def read(self, value: Value) -> Array:
         """Any tensor of the graph."""
@@ -122,7 +122,9 @@ def _update(graph: Graph, optimizer: Optimizer, step: Step) -> None:
         return asarray(data) if given.constant else step.read(graph.variable(name, data))
 
     weight = graph.variables[step.name].value
-    step.grad = step.grad / read(loss_scale_name(graph), optimizer.loss_scaling)
+    gradient = step.grad.astype(FLOAT32) if is_half(step.grad.dtype) else step.grad
+    unscale = 1 / read(loss_scale_name(graph), optimizer.loss_scaling)
+    step.grad = gradient * unscale.astype(gradient.dtype)
     hyperparameters = {
         key: read(hyperparameter_name(optimizer, key, weight), given)
         for key, given in optimizer.values_for(step.name).items()
