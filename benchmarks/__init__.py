@@ -1,0 +1,1 @@
+"""Training speed beside PyTorch, torch.compile and JAX. Run it with `python -m benchmarks`."""

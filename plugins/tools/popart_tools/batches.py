@@ -1,0 +1,134 @@
+"""Turns the user's data, arrays by name or an iterable of batches, into batches for a model."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from numbers import Integral
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from popart.plugin import NDArray, OnnxModel, PopartError, as_array, convert, is_float
+
+Batch: TypeAlias = Mapping[str, Any]
+Data: TypeAlias = Batch | Iterable[Batch]
+
+DEFAULT_BATCH_SIZE = 32
+
+
+def as_batch(batch: object) -> dict[str, NDArray]:
+    if not isinstance(batch, Mapping):
+        raise PopartError(f"needs arrays by name, as in {{'x': x}}, got {type(batch).__name__}")
+    return {name: as_array(name, array) for name, array in batch.items()}
+
+
+def whole_number(name: str, value: object, least: int) -> int:
+    if not isinstance(value, Integral) or int(value) < least:
+        raise PopartError(f"{name} must be a whole number of at least {least}, got {value!r}")
+    return int(value)
+
+
+def count_examples(arrays: Mapping[str, NDArray]) -> int:
+    """The length that all the arrays share. One of rank 0 goes to every batch, as it is."""
+    lengths = {name: len(array) for name, array in arrays.items() if array.ndim}
+    if len(set(lengths.values())) != 1 or not all(lengths.values()):
+        listed = ", ".join(f"{length} in {name!r}" for name, length in lengths.items())
+        raise PopartError(
+            f"needs the same number of examples in each array, and not 0, got {listed or 'none'}"
+        )
+    return next(iter(lengths.values()))
+
+
+def take_rows(arrays: Mapping[str, NDArray], rows: NDArray | slice) -> dict[str, NDArray]:
+    return {name: array[rows] if array.ndim else array for name, array in arrays.items()}
+
+
+def _fixed_batch_size(model: OnnxModel) -> int | None:
+    sizes = {declared.shape[0] for declared in model.inputs.values() if declared.shape}
+    size = sizes.pop() if len(sizes) == 1 else None
+    return size if isinstance(size, int) else None
+
+
+class Batches:
+    """Data that can be gone through once for each epoch."""
+
+    def __init__(
+        self, model: OnnxModel, data: Data, batch_size: int | None, passes: int, fill: bool = True
+    ) -> None:
+        self._inputs, self._fill = model.inputs, fill
+        self._fixed = _fixed_batch_size(model)
+        self.arrays: dict[str, NDArray] | None = None
+        self.count: int | None
+        """How many batches make an epoch, if that is known."""
+        if isinstance(data, Mapping):
+            self.arrays = as_batch(data)
+            self._examples = count_examples(self.arrays)
+            self._size = self._choose_size(batch_size)
+            self._check_filler(self._examples)
+            self.count = -(-self._examples // self._size)
+            for name, declared in model.inputs.items():
+                if name in self.arrays and not is_float(declared.dtype):
+                    self.arrays[name] = convert(name, self.arrays[name], declared.dtype)
+            return
+        if not isinstance(data, Iterable) or isinstance(data, str | bytes | np.ndarray):
+            raise PopartError(
+                f"needs arrays by name or an iterable of batches, got {type(data).__name__}"
+            )
+        if batch_size is not None:
+            raise PopartError("batch_size is for arrays by name, but the data is in batches")
+        if passes > 1 and isinstance(data, Iterator):
+            raise PopartError(
+                f"an iterator can be read only once, but there are {passes} epochs; "
+                "pass a list, or an object that starts again each time it is iterated"
+            )
+        self._iterable = data
+        try:
+            self.count = len(data) if isinstance(data, Sized) else None
+        except TypeError:  # A PyTorch DataLoader over a stream has __len__, but no length.
+            self.count = None
+
+    def _choose_size(self, asked: int | None) -> int:
+        if asked is None:
+            return self._fixed or DEFAULT_BATCH_SIZE
+        if self._fixed not in (None, whole_number("batch_size", asked, 1)):
+            raise PopartError(
+                f"the model was exported for batches of {self._fixed}, got a batch size of "
+                f"{asked}; leave it out, or export the model with a symbolic first dimension"
+            )
+        return asked
+
+    def _check_filler(self, examples: int) -> None:
+        if self._fixed and examples % self._fixed and not self._fill:
+            raise PopartError(
+                f"the model computes its loss over exactly {self._fixed} examples, "
+                f"so it needs a multiple of that, got {examples}"
+            )
+
+    def epoch(
+        self, shuffler: np.random.Generator | None = None
+    ) -> Iterator[tuple[dict[str, NDArray], int, int | None]]:
+        """Each batch, its number of examples, and that number again if filler follows them.
+
+        A model with a fixed batch size has its short batch filled by repeating that batch's rows.
+        """
+        empty = True
+        for batch in self._split(shuffler):
+            empty = False
+            lengths = (len(batch[x]) for x in self._inputs if x in batch and batch[x].ndim)
+            rows = next(lengths, 1)
+            if self._fixed and rows < self._fixed:
+                self._check_filler(rows)
+                yield take_rows(batch, np.arange(self._fixed) % count_examples(batch)), rows, rows
+            else:
+                yield batch, rows, None
+        if empty:
+            raise PopartError("needs at least one batch, got none")
+
+    def _split(self, shuffler: np.random.Generator | None) -> Iterator[dict[str, NDArray]]:
+        if self.arrays is None:
+            yield from map(as_batch, self._iterable)
+            return
+        order = shuffler.permutation(self._examples) if shuffler else None
+        for start in range(0, self._examples, self._size):
+            rows = slice(start, start + self._size)
+            yield take_rows(self.arrays, rows if order is None else order[rows])

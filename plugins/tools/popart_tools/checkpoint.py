@@ -1,0 +1,73 @@
+"""A trainer's whole state in one safetensors file."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+from dataclasses import dataclass
+
+import numpy as np
+import safetensors.numpy
+
+from popart.plugin import NDArray, OnnxModel, PopartError, TensorType, replacing
+
+FORMAT_VERSION = 1
+_HEADER = "popart_checkpoint"
+# Keeps a tensor's name apart from those that safetensors reserves.
+_PREFIX = "state/"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    model: str
+    """The model's `fingerprint`."""
+    optimizer: str
+    steps: int
+    seed: int
+    batch_types: dict[str, TensorType] | None
+    """Those of a batch that was trained on. The optimizer's state is laid out from them."""
+    state: dict[str, NDArray]
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        header = {
+            "version": FORMAT_VERSION,
+            "model": self.model,
+            "optimizer": self.optimizer,
+            "steps": self.steps,
+            "seed": self.seed,
+            "batch": self.batch_types
+            and {name: [x.shape, x.dtype.name] for name, x in self.batch_types.items()},
+        }
+        tensors = {_PREFIX + name: data for name, data in self.state.items()}
+        with replacing(path) as file:
+            file.write(safetensors.numpy.save(tensors, {_HEADER: json.dumps(header)}))
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Checkpoint:
+        try:
+            with safetensors.safe_open(path, "numpy") as file:
+                header = json.loads((file.metadata() or {})[_HEADER])
+                if header["version"] != FORMAT_VERSION:
+                    raise PopartError(
+                        f"needs format version {FORMAT_VERSION}, got {header['version']!r}"
+                    )
+                names = file.keys()
+                state = {name.removeprefix(_PREFIX): file.get_tensor(name) for name in names}
+            types = header["batch"] and {
+                name: TensorType(tuple(shape), np.dtype(dtype))
+                for name, (shape, dtype) in header["batch"].items()
+            }
+            steps, seed = int(header["steps"]), int(header["seed"])
+            return cls(header["model"], header["optimizer"], steps, seed, types, state)
+        except OSError as error:
+            raise PopartError(f"cannot be read: {error.strerror or error}") from None
+        except (safetensors.SafetensorError, KeyError, TypeError, ValueError):
+            raise PopartError("not a checkpoint, or one that is cut short or damaged") from None
+
+
+def fingerprint(model: OnnxModel) -> str:
+    """Depends on a model's ops and on its weights' names and shapes, but not on their values."""
+    ops = [node.op_type for node in model.proto.graph.node if node.op_type != "Constant"]
+    weights = sorted((name, str(TensorType.of(x))) for name, x in model.initializers.items())
+    return hashlib.sha256(json.dumps([ops, weights]).encode()).hexdigest()

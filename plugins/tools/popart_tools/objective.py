@@ -1,0 +1,202 @@
+"""Adds the user's choice of loss to a model's graph."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import onnx
+
+from popart.array import Array, asarray, maximum
+from popart.plugin import (
+    FLOAT32,
+    DeclaredType,
+    Graph,
+    NDArray,
+    OnnxModel,
+    PopartError,
+    Value,
+    blame,
+    is_float,
+    is_half,
+    not_found,
+    quoted,
+)
+from popart_tools.logits import Scores, logits_of
+from popart_tools.losses import BUILT_IN, BuiltIn, check_finite, check_target_shape, class_axis_of
+
+LABELS = "labels"
+LOSS, COUNTED, CORRECT = "Loss___", "LabelsCounted___", "LabelsCorrect___"
+
+LossFunction: TypeAlias = Callable[[Mapping[str, Array], Mapping[str, Array]], Array]
+
+
+class Objective(ABC):
+    metrics: tuple[str, ...] = ()
+    """The tensors that `add` makes beside the loss, for an evaluation to return."""
+    can_skip_rows = True
+
+    @abstractmethod
+    def extra(self, batch: Collection[str]) -> Collection[str]:
+        """The entries of a batch that the loss may read, though the model does not."""
+
+    @abstractmethod
+    def add(self, graph: Graph, rows: int | None = None) -> None:
+        """Add the tensor `LOSS`. With `rows`, the examples after that many are only filler."""
+
+    def add_stand_in(self, graph: Graph) -> None:
+        """Without a batch, add a `LOSS` that depends on the same tensors as the real one."""
+        self.add(graph)
+
+    def check_data(self, graph: Graph, data: Mapping[str, NDArray]) -> None:
+        """Find now what would stop a step later. `graph` is for one batch of `data`."""
+        self.add(graph)
+
+
+@dataclass
+class _BuiltInObjective(Objective):
+    name: str
+    loss: BuiltIn
+    output: str
+    class_axis: int | None
+
+    def __post_init__(self) -> None:
+        self.metrics = (COUNTED, CORRECT) if self.loss.correct else ()
+
+    def extra(self, batch: Collection[str]) -> Collection[str]:
+        return (LABELS,)
+
+    def _read(self, graph: Graph) -> tuple[Scores, int, int]:
+        """The scores, their class axis and the number of classes, or else zeros for those two."""
+        output, labels = graph.tensor(self.output), graph.inputs[LABELS]
+        with blame(f"{self.name} of {self.output!r}"):
+            if not is_float(output.dtype) or not output.shape:
+                raise PopartError(f"needs floating-point scores for each example, got {output}")
+            if self.loss.has_class_axis:
+                axis = class_axis_of(output.shape, labels.shape, self.class_axis)
+                return logits_of(output, axis), axis, output.shape[axis]
+            check_target_shape(output.shape, labels.shape)
+            return logits_of(output, None) if self.loss.correct else Scores(output), 0, 0
+
+    def add(self, graph: Graph, rows: int | None = None) -> None:
+        scores, axis, classes = self._read(graph)
+        loss = self.loss
+
+        def add_node(name: str, function: Callable[[Array, Array], Array]) -> None:
+            def aligned(source: Array, labels: Array) -> Array:
+                x = _widened(scores.arranged(source))
+                shape = [1 if classes and i == axis else size for i, size in enumerate(x.shape)]
+                return function(x[:rows], loss.checked(labels, classes).reshape(shape)[:rows])
+
+            inputs = [scores.source, graph.inputs[LABELS]]
+            graph.apply("Loss", aligned, inputs, outputs=[name], name=self.name)
+
+        def mean(x: Array, labels: Array) -> Array:
+            if not labels.size:
+                raise PopartError("needs at least one example, got an empty batch")
+            # A batch whose labels are all ignored has a loss of 0, and no gradient.
+            count = maximum(loss.counted(labels).astype(x.dtype).sum(), 1)
+            return _finished(loss.terms(x, labels, axis).sum() / count)
+
+        add_node(LOSS, mean)
+        if correct := loss.correct:
+            add_node(COUNTED, lambda x, labels: loss.counted(labels).sum())
+            add_node(CORRECT, lambda x, y: (correct(x, y, axis) & loss.counted(y)).sum())
+
+    def add_stand_in(self, graph: Graph) -> None:
+        graph.apply("Loss", Array.sum, [graph.tensor(self.output)], outputs=[LOSS])
+
+    def check_data(self, graph: Graph, data: Mapping[str, NDArray]) -> None:
+        # On a constant, the check that a step would make runs at once.
+        self.loss.checked(asarray(data[LABELS]), self._read(graph)[2])
+
+
+@dataclass
+class _TensorObjective(Objective):
+    tensor: str
+    can_skip_rows = False
+
+    def extra(self, batch: Collection[str]) -> Collection[str]:
+        return ()
+
+    def add(self, graph: Graph, rows: int | None = None) -> None:
+        loss = graph.tensor(self.tensor)
+        graph.apply("Loss", _finished, [loss], outputs=[LOSS], name=self.tensor)
+
+
+@dataclass
+class _FunctionObjective(Objective):
+    function: LossFunction
+    outputs: list[str]
+
+    def extra(self, batch: Collection[str]) -> Collection[str]:
+        return batch
+
+    def add(self, graph: Graph, rows: int | None = None) -> None:
+        values: list[Value] = [*map(graph.tensor, self.outputs), *graph.inputs.values()]
+
+        def traced(*arrays: Array) -> Array:
+            real = iter(x[:rows] if x.ndim else x for x in arrays)
+            outputs = {name: next(real) for name in self.outputs}
+            return _finished(self.function(outputs, {name: next(real) for name in graph.inputs}))
+
+        graph.apply("Loss", traced, values, outputs=[LOSS])
+
+    def add_stand_in(self, graph: Graph) -> None:
+        raise PopartError("the loss is a function of the batch")
+
+
+def _widened(x: Array) -> Array:
+    return x.astype(FLOAT32) if is_half(x.dtype) else x
+
+
+def _finished(loss: object) -> Array:
+    if not isinstance(loss, Array) or loss.size != 1 or not is_float(loss.dtype):
+        raise PopartError(f"the loss must be one traced floating-point number, got {loss!r}")
+    # A check stops the step before it writes any weight, which a test on the host could not.
+    check_finite(loss, "the loss must be finite (look at the data and the learning rate)")
+    return _widened(loss).reshape(())
+
+
+def only_float_output(model: OnnxModel, keyword: str) -> str:
+    floats = [x.name for x in model.proto.graph.output if _may_be_float(x)]
+    if len(floats) != 1:
+        raise PopartError(
+            f"the model has {len(floats)} floating-point outputs; "
+            f"choose among {quoted(floats or model.outputs)} with {keyword}="
+        )
+    return str(floats[0])
+
+
+def _may_be_float(info: onnx.ValueInfoProto) -> bool:
+    if info.type.WhichOneof("value") not in (None, "tensor_type"):
+        return False
+    return not info.type.tensor_type.elem_type or is_float(DeclaredType.of(info).dtype)
+
+
+def choose_objective(
+    model: OnnxModel, loss: str | LossFunction, output: str | None, class_axis: int | None
+) -> Objective:
+    tensors = {name for node in model.proto.graph.node for name in node.output if name}
+    if output is not None and output not in tensors:
+        raise not_found("tensor", output, tensors)
+    built_in = BUILT_IN.get(loss) if isinstance(loss, str) else None
+    if class_axis is not None and not (built_in and built_in.has_class_axis):
+        raise PopartError(f"class_axis= is for cross_entropy, but the loss is {loss!r}")
+    if callable(loss):
+        return _FunctionObjective(loss, [*model.outputs, *filter(None, [output])])
+    if not isinstance(loss, str):
+        raise PopartError(f"the loss must be a name or a function, got {loss!r}")
+    if built_in:
+        output = output or only_float_output(model, "output")
+        return _BuiltInObjective(loss, built_in, output, class_axis)
+    if loss not in tensors:
+        raise PopartError(
+            f"{not_found('loss or tensor', loss, [*BUILT_IN, *tensors])} "
+            f"(built in: {', '.join(BUILT_IN)})"
+        )
+    if output is not None:
+        raise PopartError(f"output= has no effect when the loss is the tensor {loss!r}")
+    return _TensorObjective(loss)
