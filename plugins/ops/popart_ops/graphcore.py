@@ -1,0 +1,112 @@
+"""The ops of the `ai.graphcore` domain, which PopART programs build with `aiGraphcore`."""
+
+import sys
+from functools import partial
+
+from popart import array
+from popart.array import Array, chain, log, maximum, stop_gradient, where
+from popart.plugin import FLOAT16, AnyOp, Op, defined_in, hookimpl, op
+from popart_ops.common import inner_op, one_of
+from popart_ops.onnx import activations
+from popart_ops.onnx.losses import labelled
+
+graphcore_op = partial(op, domain="ai.graphcore")
+
+
+def _reduced(losses: Array, reduction: str) -> Array:
+    if one_of("reduction", reduction, ("Sum", "Mean", "None")) == "None":
+        return losses
+    return (losses.sum() if reduction == "Sum" else losses.mean()).astype(losses.dtype)
+
+
+@graphcore_op("L1", builder_name="l1loss")
+def l1_loss(x: Array, *, lambda_: float, reduction: str = "Mean") -> Array:
+    return _reduced(abs(x), reduction) * lambda_
+
+
+@graphcore_op("IdentityLoss", builder_name="identityloss")
+def identity_loss(x: Array, *, reduction: str = "Mean") -> Array:
+    return _reduced(x, reduction)
+
+
+# PopART's floors on a probability: one for the loss, a lower one for its gradient, and for both
+# the smallest normal number in float16.
+_LOSS_FLOOR, _GRADIENT_FLOOR, _FLOAT16_FLOOR = 1e-7, 1e-10, 2.0**-14
+
+
+@inner_op("FlooredLog")
+def _floored_log(p: Array) -> Array:
+    return log(maximum(p, _FLOAT16_FLOOR if p.dtype == FLOAT16 else _LOSS_FLOOR))
+
+
+@_floored_log.gradient
+def _floored_log_grad(dy: Array, p: Array) -> Array:
+    """Not zero below the floor, so that a confidently wrong sample still learns."""
+    return chain(dy, 1 / maximum(p, _FLOAT16_FLOOR if p.dtype == FLOAT16 else _GRADIENT_FLOOR))
+
+
+@graphcore_op("Nll", builder_name="nllloss")
+def nll_loss(
+    probabilities: Array,
+    labels: Array,
+    *,
+    reduction: str = "Mean",
+    ignore_index: int | None = None,
+    input_is_log_probability: bool = False,
+) -> Array:
+    """Unlike in ONNX's losses, the classes are on the last axis."""
+    chosen, counted = labelled(probabilities, labels, -1, ignore_index)
+    picked = where(chosen, probabilities, 0).sum(-1)
+    losses = -(picked if input_is_log_probability else _floored_log(picked))
+    if ignore_index is None:
+        return _reduced(losses, reduction)
+    losses = where(counted, losses, 0)
+    if reduction == "Mean":
+        return losses.sum() / maximum(counted.sum(), 1)
+    return _reduced(losses, reduction)
+
+
+@graphcore_op("Scale", builder_name="scale")
+def scaled(x: Array, *, scale: float) -> Array:
+    return (x * scale).astype(x.dtype)
+
+
+@graphcore_op("Detach", builder_name="detach")
+def detach(x: Array) -> Array:
+    return stop_gradient(x)
+
+
+@graphcore_op("Nop", builder_name="nop")
+def nop(x: Array) -> Array:
+    return x
+
+
+@graphcore_op("Gelu", builder_name="gelu")
+def gelu(x: Array) -> Array:
+    """Unlike ONNX's Gelu, this is the approximation by tanh."""
+    return activations.gelu(x, approximate="tanh")
+
+
+@graphcore_op("GeluErf", builder_name="geluerf")
+def gelu_erf(x: Array) -> Array:
+    return activations.gelu(x)
+
+
+@graphcore_op("Swish", builder_name="swish")
+def swish(x: Array) -> Array:
+    return activations.swish(x)
+
+
+@graphcore_op("Expm1", builder_name="expm1")
+def expm1(x: Array) -> Array:
+    return array.expm1(x)
+
+
+@graphcore_op("Log1p", builder_name="log1p")
+def log1p(x: Array) -> Array:
+    return array.log1p(x)
+
+
+@hookimpl
+def popart_ops() -> list[AnyOp]:
+    return defined_in(Op, sys.modules[__name__])

@@ -1,0 +1,51 @@
+"""Dropout."""
+
+import zlib
+from collections.abc import Callable
+
+from onnx import NodeProto
+
+from popart.array import Array, Random, full, where
+from popart.plugin import BOOL, NDArray, PopartError, op
+from popart_ops.common import single
+
+
+@op("Dropout", since=10)
+def dropout(
+    x: Array,
+    training_mode: Array | None = None,
+    *,
+    ratio: float = 0.5,
+    seed: int | None = None,
+    random: Random,
+) -> tuple[Array, Array]:
+    if training_mode is None or training_mode.is_always(False) or ratio == 0:
+        return x, full(x.shape, True, BOOL)
+    if not 0 < ratio < 1:
+        raise PopartError(f"needs a ratio in [0, 1), got {ratio}")
+    if seed is not None:
+        random = Random(random.state, zlib.crc32(str(seed).encode()))
+    kept = random.bits(x.shape) >= int(ratio * 2**32)
+    y = where(kept, x * (1 / (1 - ratio)), 0)
+    if training_mode.is_always(True):
+        return y, kept
+    active = single("training_mode", training_mode)
+    return where(active, y, x), kept | ~active
+
+
+@dropout.for_inference
+def _keep_everything(node: NodeProto, constant: Callable[[NDArray], str]) -> None:
+    del node.input[2:]
+
+
+@op("Dropout")
+def dropout_with_numeric_mask(
+    x: Array,
+    training_mode: Array | None = None,
+    *,
+    ratio: float = 0.5,
+    is_test: bool = False,
+    random: Random,
+) -> tuple[Array, Array]:
+    y, kept = dropout(x, None if is_test else training_mode, ratio=ratio, random=random)
+    return y, kept.astype(x.dtype)
