@@ -23,6 +23,7 @@ from popart.tensor_type import (
     TensorType,
     extremes,
     is_float,
+    is_half,
     is_integer,
 )
 
@@ -313,7 +314,17 @@ def promote(*operands: Operand) -> list[Array]:
 
     leader = max(operands, key=standing)
     dtype = FLOAT32 if type(leader) is float else asarray(leader).dtype
-    return [asarray(x, dtype) for x in operands]
+    return [_as_operand(x, dtype) for x in operands]
+
+
+def _as_operand(x: Operand, dtype: DType) -> Array:
+    if is_half(dtype) and isinstance(x, int | float):
+        # The arithmetic will be in float32, and an epsilon or a count must get there intact.
+        exact = np.asarray(x, FLOAT32)
+        with np.errstate(over="ignore"):
+            if exact.astype(dtype).astype(FLOAT32) != exact:
+                return Array(p.Var(TensorType((), dtype), exact))
+    return asarray(x, dtype)
 
 
 def broadcast_arrays(*arrays: Array) -> list[Array]:

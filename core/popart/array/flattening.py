@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from popart import primitives as p
 from popart.array.array import Array, trace_function
-from popart.array.tracing import record, replay
+from popart.array.tracing import is_unrounded, record, replay
 from popart.tensor_type import FLOAT32, DType, TensorType, is_half
 
 
@@ -17,11 +18,21 @@ def flatten(program: p.Program, *, keep_checks: bool = True) -> p.Program:
     """
 
     def function(*arguments: Array) -> list[Array]:
-        results = replay(program, [x.var for x in arguments], _rewrite)
+        results = map(_exact, replay(program, [x.var for x in arguments], _rewrite))
         return [Array(x).astype(var.dtype) for x, var in zip(results, program.outputs, strict=True)]
 
     flat = trace_function(function, [var.type for var in program.inputs])
-    return p.prune(flat, keep_checks=keep_checks)
+    # A loop that is needed keeps all of its results for now. A gradient that repeats the loop
+    # for other results then still has an equal one, and lowering runs it once for both.
+    needed = p.prune(flat, keep_checks=keep_checks).read_variables
+    loops = (each.outputs for each in flat.equations if each.primitive is p.LOOP)
+    whole = [var for results in loops if not needed.isdisjoint(results) for var in results]
+    pruned = p.prune(replace(flat, outputs=(*flat.outputs, *whole)), keep_checks=keep_checks)
+    return replace(pruned, outputs=flat.outputs)
+
+
+def _exact(var: p.Var) -> p.Var:
+    return p.Var.constant(var.value) if var.value is not None and is_unrounded(var) else var
 
 
 def _wide(dtype: DType) -> DType:
@@ -29,11 +40,12 @@ def _wide(dtype: DType) -> DType:
 
 
 def _widen(variables: Sequence[p.Var]) -> list[p.Var]:
-    return [Array(var).astype(_wide(var.dtype)).var for var in variables]
+    return [Array(_exact(var)).astype(_wide(var.dtype)).var for var in variables]
 
 
 def _rewrite(equation: p.Equation, operands: Sequence[p.Var]) -> Sequence[p.Var]:
     primitive, parameters = equation.primitive, dict(equation.parameters)
+    operands = list(map(_exact, operands))
     if primitive is p.STOP_GRADIENT:
         return operands
     if primitive is p.CUSTOM_GRADIENT:

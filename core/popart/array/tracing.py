@@ -65,6 +65,11 @@ def originating(origin: str) -> Iterator[None]:
         trace.origin = before
 
 
+def is_unrounded(var: Var) -> bool:
+    """Whether this is a Python number that has a half-precision type but a float32 value."""
+    return var.value is not None and var.value.dtype != var.dtype
+
+
 def record(primitive: Primitive, operands: Sequence[Var], **parameters: Any) -> tuple[Var, ...]:
     """Apply a primitive: now if its operands are constants, and otherwise in the current trace."""
     inferred = primitive.infer(*(var.type for var in operands), **parameters)
@@ -75,7 +80,8 @@ def record(primitive: Primitive, operands: Sequence[Var], **parameters: Any) -> 
         primitive, tuple(operands), outputs, parameters, trace.origin if trace else ""
     )
     values = [var.value for var in operands if var.value is not None]
-    if len(values) == len(operands):
+    # Folding would round an unrounded number, so that waits until the program is flattened.
+    if len(values) == len(operands) and (trace is None or not any(map(is_unrounded, operands))):
         limit = max(_FOLDING_GROWTH_LIMIT, sum(value.size for value in values))
         if trace is None or all(each.size <= limit for each in types):
             return tuple(map(Var.constant, equation.evaluate(values)))

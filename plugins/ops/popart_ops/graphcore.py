@@ -8,7 +8,7 @@ from popart.array import Array, chain, log, maximum, stop_gradient, where
 from popart.plugin import FLOAT16, AnyOp, Op, defined_in, hookimpl, op
 from popart_ops.common import inner_op, one_of
 from popart_ops.onnx import activations
-from popart_ops.onnx.losses import labelled
+from popart_ops.onnx.losses import average, labelled
 
 graphcore_op = partial(op, domain="ai.graphcore")
 
@@ -62,7 +62,7 @@ def nll_loss(
         return _reduced(losses, reduction)
     losses = where(counted, losses, 0)
     if reduction == "Mean":
-        return losses.sum() / maximum(counted.sum(), 1)
+        return average(losses, maximum(counted.sum(), 1))
     return _reduced(losses, reduction)
 
 

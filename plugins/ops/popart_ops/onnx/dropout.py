@@ -3,10 +3,11 @@
 import zlib
 from collections.abc import Callable
 
+import numpy as np
 from onnx import NodeProto
 
 from popart.array import Array, Random, full, where
-from popart.plugin import BOOL, NDArray, PopartError, op
+from popart.plugin import BOOL, Graph, NDArray, Plan, PopartError, op, transform
 from popart_ops.common import single
 
 
@@ -49,3 +50,25 @@ def dropout_with_numeric_mask(
 ) -> tuple[Array, Array]:
     y, kept = dropout(x, None if is_test else training_mode, ratio=ratio, random=random)
     return y, kept.astype(x.dtype)
+
+
+@transform("TrainingDropout", before=["ForwardPatterns"])
+def switch_on_for_training(graph: Graph, plan: Plan) -> None:
+    """Until opset 12 a Dropout has no `training_mode`, and drops whenever it is being trained."""
+    if plan.optimizer is None or plan.inference_mode or graph.opsets.get(dropout.domain, 1) >= 12:
+        return
+    for node in graph.ops_of_type(dropout.op_type):
+        if node.op in (dropout, dropout_with_numeric_mask):
+            active = graph.add_node(
+                node.op,
+                [node.inputs[0], graph.add_constant(np.array(True))],
+                node.attrs,
+                outputs=[value.name for value in node.outputs],
+                name=node.name,
+                placement=node.placement,
+            )
+            active.annotations = node.annotations
+            for old, new in zip(node.outputs, active.outputs, strict=True):
+                graph.replace(old, new)
+                graph.swap_names(old, new)
+            graph.remove_dead([node])

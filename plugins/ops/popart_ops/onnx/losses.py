@@ -1,7 +1,7 @@
 """Losses over classes."""
 
 from popart.array import Array, check, positions, where
-from popart.plugin import INT64, PopartError, is_integer, op
+from popart.plugin import FLOAT32, INT64, PopartError, is_half, is_integer, op
 from popart_ops.common import channel_count, one_of, per_channel, shaped
 from popart_ops.onnx.softmax import log_softmax
 
@@ -25,6 +25,12 @@ def labelled(
     return positions(scores, axis) == labels.expand_dims(axis), counted
 
 
+def average(losses: Array, count: Array) -> Array:
+    # A count of labels can be too large for half precision.
+    divisor = count.astype(FLOAT32 if is_half(losses.dtype) else losses.dtype)
+    return (losses.sum() / divisor).astype(losses.dtype)
+
+
 @op("NegativeLogLikelihoodLoss", settings=("weight",))
 def negative_log_likelihood(
     log_probabilities: Array,
@@ -46,7 +52,7 @@ def negative_log_likelihood(
         weights = counted if weights is None else where(counted, weights, 0)
     if reduction != "mean":
         return losses if reduction == "none" else losses.sum()
-    return losses.mean() if weights is None else losses.sum() / weights.sum()
+    return losses.mean() if weights is None else average(losses, weights.sum())
 
 
 @op("SoftmaxCrossEntropyLoss", settings=("weights",))
