@@ -11,6 +11,10 @@ class PopartError(Exception):
     """Says what was needed and what arrived. Users know it as `popart.popart_exception`."""
 
 
+class UnknownAttribute(PopartError, AttributeError):
+    """A failed lookup through `__getattr__`, where `hasattr` and `copy` expect Python's error."""
+
+
 class PopartWarning(UserWarning):
     """Something that is allowed but is probably not what the user meant."""
 

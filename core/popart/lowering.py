@@ -11,7 +11,6 @@ from popart.array import Array, loop, replay, trace_function, zeros
 from popart.array.random import advance
 from popart.array.tracing import originating
 from popart.definitions.device import StepProgram
-from popart.errors import PopartError
 from popart.ir.graph import Graph, Variable
 from popart.ir.nodes import Value
 from popart.plan import Plan
@@ -28,11 +27,7 @@ def lower(graph: Graph, plan: Plan) -> StepProgram:
     inputs = {name: value for name, value in graph.inputs.items() if value.is_used}
     batches = plan.batches_per_step
     for name in anchors:
-        if batches % plan.anchors[name].period:
-            period = plan.anchors[name].period
-            raise PopartError(
-                f"{name!r} is returned every {period} batches, but a step has {batches}"
-            )
+        plan.anchors[name].check(name, batches)
 
     def one_batch(given: Mapping[str, Array]) -> tuple[list[Array], list[Array]]:
         values = _inline(graph, given)

@@ -46,3 +46,9 @@ def reserved_part(name: str) -> str | None:
     """The reserved prefix that `name` holds anywhere, if it holds one."""
     found = _RESERVED.search(name)
     return found and found.group()
+
+
+def camel_case(name: str) -> str:
+    """PopART's spelling of a parameter: `ignore_index` is `ignoreIndex`, `lambda_` is `lambda`."""
+    first, *others = name.split("_")
+    return first + "".join(map(str.capitalize, others))

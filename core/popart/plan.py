@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 from popart.definitions.optimizer import Optimizer
+from popart.errors import PopartError
 from popart.ir.graph import Graph
 from popart.ir.nodes import Value
 from popart.tensor_type import NDArray, TensorType
@@ -20,6 +21,12 @@ class Anchor:
 
     kind: AnchorKind = "All"
     period: int = 1
+
+    def check(self, name: str, batches: int) -> None:
+        if batches % self.period:
+            raise PopartError(
+                f"{name!r} is returned every {self.period} batches, but a step has {batches}"
+            )
 
 
 @dataclass(frozen=True, eq=False)

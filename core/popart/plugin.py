@@ -18,7 +18,7 @@ from popart.files import replacing
 from popart.hooks import hookimpl
 from popart.ir.graph import Graph
 from popart.ir.nodes import Node, Placement, Value
-from popart.names import GRADIENT, RESERVED_PREFIXES
+from popart.names import GRADIENT, RESERVED_PREFIXES, camel_case
 from popart.onnx_io.model import DeclaredType, ModelSource, OnnxModel
 from popart.passes.autodiff import GradientFlow, trace_flow
 from popart.passes.patterns import Rewriter
@@ -90,6 +90,7 @@ __all__ = [
     "Value",
     "as_array",
     "blame",
+    "camel_case",
     "convert",
     "defined_in",
     "extremes",

@@ -132,8 +132,14 @@ class Registry:
     def transforms(self) -> dict[str, Transform]:
         return self._index("transforms", None, lambda transform: transform.name)
 
+    def _by_name(self, kind: str, name: str) -> dict[str, Any]:
+        return self._index(kind, name.lower(), lambda each: each.name.lower())
+
+    def has_device(self, name: str) -> bool:
+        return name.lower() in self._by_name("devices", name)
+
     def _named(self, kind: str, name: str) -> Any:
-        index = self._index(kind, name.lower(), lambda each: each.name.lower())
+        index = self._by_name(kind, name)
         if name.lower() not in index:
             raise not_found(f"{kind[:-1]} plugin", name, {*index, *self.advertised(kind)})
         return index[name.lower()]

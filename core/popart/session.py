@@ -28,6 +28,7 @@ from popart.passes.hyperparameters import check_replacement, runtime_values
 from popart.passes.pipeline import run_passes
 from popart.plan import Plan
 from popart.registry import registry
+from popart.saved_state import separate_state
 from popart.tensor_type import NDArray, TensorType
 
 # How many combinations of plan and input shapes stay compiled.
@@ -69,7 +70,8 @@ class Session:
         self, source: ModelSource, device: Device | str = "cpu", *, constant_weights: bool = False
     ) -> None:
         self.device = registry.device(device) if isinstance(device, str) else device
-        model = OnnxModel.load(source)
+        model, self.saved_state = separate_state(OnnxModel.load(source))
+        """Optimizer state that came in the file. It is not used unless it is written."""
         model.check()
         self.model = with_separate_statistics(model)
         self.weight_names = [] if constant_weights else possible_weights(self.model)
@@ -94,6 +96,11 @@ class Session:
     def state_types(self) -> Mapping[str, TensorType]:
         """The weights, and all other state that the plans used so far have made."""
         return self._state
+
+    @property
+    def optimizer(self) -> Optimizer | None:
+        """The optimizer in force. An update replaces it, and never edits it."""
+        return self._optimizer
 
     def import_graph(
         self, input_types: Mapping[str, TensorType], inference_mode: bool = False

@@ -15,23 +15,18 @@ from popart.onnx_io.protos import type_name
 from popart.tensor_type import FLOAT64, NDArray
 
 
-def _stem(key: str) -> str:
-    first, *others = key.split("_")
-    return first + "".join(word.capitalize() for word in others)
-
-
 def hyperparameter_name(optimizer: Optimizer, key: str, weight: Value) -> str:
     """The variable behind a hyperparameter that is not constant, named as in PopART."""
     if key in optimizer.specific.get(weight.name, ()):
-        return _stem(key) + names.SPECIFIC_SCALAR + weight.name
-    return _stem(key) + names.DEFAULT_SCALAR + type_name(weight.dtype)
+        return names.camel_case(key) + names.SPECIFIC_SCALAR + weight.name
+    return names.camel_case(key) + names.DEFAULT_SCALAR + type_name(weight.dtype)
 
 
 def runtime_values(optimizer: Optimizer, state: Iterable[str]) -> dict[str, NDArray]:
     """What `optimizer` puts in those of the `state` that hold hyperparameters."""
-    defaults = {_stem(key): each for key, each in optimizer.hyperparameters.items()}
+    defaults = {names.camel_case(key): each for key, each in optimizer.hyperparameters.items()}
     values = {
-        _stem(key) + names.SPECIFIC_SCALAR + weight: each
+        names.camel_case(key) + names.SPECIFIC_SCALAR + weight: each
         for weight, specific in optimizer.specific.items()
         for key, each in specific.items()
     }

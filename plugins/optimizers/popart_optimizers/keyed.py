@@ -8,7 +8,15 @@ from enum import Enum
 from typing import Any, TypeAlias, TypeVar
 
 import popart
-from popart.plugin import Hyperparameter, Optimizer, PopartError, UpdateRule, blame, not_found
+from popart.plugin import (
+    Hyperparameter,
+    Optimizer,
+    PopartError,
+    UpdateRule,
+    blame,
+    camel_case,
+    not_found,
+)
 
 E = TypeVar("E", bound=Enum)
 Values: TypeAlias = Mapping[str, tuple[float, bool]]
@@ -42,9 +50,9 @@ class KeyedOptimizer(Optimizer):
         clip_norm_settings: Sequence[object],
         **settings: Any,
     ) -> None:
-        self._keys = {_camel_case(key): key for key in defaults}
+        self._keys = {camel_case(key): key for key in defaults}
         keys = {
-            key if key in _UNPREFIXED else _camel_case(f"default_{key}"): key for key in defaults
+            key if key in _UNPREFIXED else camel_case(f"default_{key}"): key for key in defaults
         }
         with blame(f"optimizer {rule.name!r}"):
             if clip_norm_settings:
@@ -79,11 +87,6 @@ def member(kind: type[E], value: E) -> E:
     if not isinstance(value, kind):
         raise PopartError(f"needs a popart.{kind.__name__}, got {value!r}")
     return value
-
-
-def _camel_case(key: str) -> str:
-    first, *others = key.split("_")
-    return first + "".join(map(str.capitalize, others))
 
 
 def _parse(values: Values, keys: Mapping[str, str]) -> dict[str, Hyperparameter]:

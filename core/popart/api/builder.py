@@ -1,0 +1,179 @@
+"""`Builder`, which makes an ONNX model one node at a time."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from popart import feeds
+from popart.api.draft import DEFAULT_ONNX_OPSET, Draft, make_attribute
+from popart.api.node_attributes import NodeAttributes
+from popart.api.opsets import GRAPHCORE_DOMAIN, AiGraphcore, AiOnnx
+from popart.api.shapes import type_proto
+from popart.api.tensors import TensorInfo
+from popart.definitions.op import ONNX_DOMAIN
+from popart.errors import PopartError, UnknownAttribute, blame, not_found
+from popart.onnx_io.exporter import export_model, save_model
+from popart.onnx_io.importer import possible_weights
+from popart.onnx_io.model import DeclaredType, ModelSource, OnnxModel
+from popart.tensor_type import TensorType
+
+_FIRST_OPSET = 6
+
+
+class Builder(NodeAttributes):
+    """Starts from nothing, or goes on from a model. The first view that is used fixes the opset."""
+
+    def __init__(
+        self,
+        modelProtoOrFilename: ModelSource | None = None,
+        opsets: Mapping[str, int] | None = None,
+    ) -> None:
+        source = modelProtoOrFilename
+        self._draft = Draft(None if source is None else OnnxModel.load(source))
+        for domain, version in (opsets or {}).items():
+            if domain == ONNX_DOMAIN:
+                self._onnx_view(version)
+            self._draft.use_opset(domain, version)
+        self.aiGraphcore = AiGraphcore(self._draft, self._draft.opsets.get(GRAPHCORE_DOMAIN, 1))
+        self.aiGraphcoreOpset1 = AiGraphcore(self._draft, 1)
+
+    def _onnx_view(self, version: int) -> AiOnnx:
+        if not _FIRST_OPSET <= version <= (newest := onnx.defs.onnx_opset_version()):
+            raise PopartError(
+                f"needs an ai.onnx opset from {_FIRST_OPSET} to {newest}, got {version}"
+            )
+        self._draft.use_opset(ONNX_DOMAIN, version)
+        return AiOnnx(self._draft, version)
+
+    @property
+    def aiOnnx(self) -> AiOnnx:
+        return self._onnx_view(self._draft.opsets.get(ONNX_DOMAIN, DEFAULT_ONNX_OPSET))
+
+    def __getattr__(self, name: str) -> AiOnnx:
+        """`aiOnnxOpset11` and its like."""
+        if match := re.fullmatch(r"aiOnnxOpset(\d+)", name):
+            return self._onnx_view(int(match[1]))
+        raise UnknownAttribute(*not_found("method of Builder", name, dir(self)).args)
+
+    def addInputTensor(
+        self,
+        tensorInfo: TensorInfo | str | None = None,
+        shape: Iterable[int | str] | str | None = None,
+        debugContext: str = "",
+        *,
+        dataType: str | None = None,
+    ) -> str:
+        """Takes `(tensorInfo, debugContext)` or `(dataType, shape, debugContext)`."""
+        if not isinstance(tensorInfo, TensorInfo):
+            with blame("addInputTensor"):
+                tensorInfo = TensorInfo(dataType if tensorInfo is None else tensorInfo, shape)
+        elif isinstance(shape, str):
+            debugContext = shape
+        elif shape is not None:
+            raise PopartError(f"addInputTensor needs a name after a TensorInfo, got {shape!r}")
+        sizes = [None if isinstance(size, int) and size < 0 else size for size in tensorInfo.sizes]
+        element = helper.np_dtype_to_tensor_dtype(tensorInfo.dtype)
+        type = helper.make_tensor_type_proto(element, sizes)
+        return self._draft.add_input(debugContext or "input", type)
+
+    def addInitializedInputTensor(self, initVal: Any, debugContext: str = "") -> str:
+        name = debugContext or "init_input"
+        given = feeds.as_array(name, initVal)
+        data = np.array(given, given.dtype.newbyteorder("="), order="C")
+        return self._draft.add_input(name, type_proto(TensorType.of(data)), data)
+
+    def addOutputTensor(self, outputName: str) -> None:
+        self._draft.check_tensor(outputName)
+        self._draft.graph.output.add(name=outputName)
+
+    def customOp(
+        self,
+        opName: str,
+        opVersion: int,
+        domain: str,
+        inputs: Sequence[str],
+        attributes: Mapping[str, Any],
+        numOutputs: int = 1,
+        name: str = "",
+    ) -> list[str]:
+        """Add any op. It need not be defined, nor have all its attributes, until a session."""
+        domain = domain or ONNX_DOMAIN
+        opsets = self._draft.opsets
+        if domain == ONNX_DOMAIN:
+            opsets.setdefault(domain, max(opVersion, DEFAULT_ONNX_OPSET))
+        if opsets.setdefault(domain, opVersion) < opVersion:
+            self._draft.use_opset(domain, opVersion)
+        made = [make_attribute(*each) for each in attributes.items()]
+        return self._draft.add_node(
+            domain, opName, inputs, made, outputs=numOutputs, name=name, strict=False
+        )
+
+    def reshape_const(
+        self, aiOnnx: AiOnnx, args: Sequence[str], shape: Iterable[int], debugContext: str = ""
+    ) -> str:
+        sizes = aiOnnx.constant(
+            np.array(list(shape), np.int64), debugContext=f"{debugContext}_const"
+        )
+        return str(aiOnnx.reshape([args[0], sizes], debugContext=debugContext))
+
+    def createSubgraphBuilder(self) -> NoReturn:
+        raise PopartError("subgraphs, and so Call, If, Loop and Scan, are not supported")
+
+    @contextmanager
+    def nameScope(self, name: str) -> Iterator[None]:
+        self._draft.name_scopes.append(name)
+        try:
+            yield
+        finally:
+            self._draft.name_scopes.pop()
+
+    def getNameScope(self, name: str = "") -> str:
+        return self._draft.scoped(name)
+
+    def setGraphName(self, name: str) -> None:
+        self._draft.graph.name = name or self._draft.graph.name
+
+    def getInputTensorIds(self) -> list[str]:
+        return [info.name for info in self._draft.graph.input]
+
+    def getOutputTensorIds(self) -> list[str]:
+        return [info.name for info in self._draft.graph.output]
+
+    def getValueTensorIds(self) -> list[str]:
+        return [name for node in self._draft.graph.node for name in node.output if name]
+
+    def getTrainableTensorIds(self) -> list[str]:
+        return possible_weights(self._draft.finish())
+
+    def isInitializer(self, id: str) -> bool:
+        return id in self._draft.initializers
+
+    def _declared(self, name: str) -> DeclaredType:
+        self._draft.check_tensor(name)
+        if declared := self._draft.shapes.declared(name):
+            return declared
+        raise PopartError(f"the type of {name!r} is unknown: an op before it could not be traced")
+
+    def getTensorShape(self, id: str) -> list[int]:
+        """A size that is not known yet is -1."""
+        if (shape := self._declared(id).shape) is None:
+            raise PopartError(f"the rank of {id!r} is not known until the model runs")
+        return [size if isinstance(size, int) else -1 for size in shape]
+
+    def getTensorDtypeString(self, id: str) -> str:
+        return self._declared(id).dtype.name
+
+    def getModelProto(self) -> bytes:
+        with blame("the model cannot be serialised; saveModelProto takes one over 2 GiB"):
+            return export_model(self._draft.finish(), {}).SerializeToString()
+
+    def saveModelProto(self, filename: str | os.PathLike[str]) -> None:
+        save_model(self._draft.finish(), {}, filename)
