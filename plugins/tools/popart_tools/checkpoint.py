@@ -30,14 +30,14 @@ class Checkpoint:
     state: dict[str, NDArray]
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        types = (self.batch_types or {}).items()
         header = {
             "version": FORMAT_VERSION,
             "model": self.model,
             "optimizer": self.optimizer,
             "steps": self.steps,
             "seed": self.seed,
-            "batch": self.batch_types
-            and {name: [x.shape, x.dtype.name] for name, x in self.batch_types.items()},
+            "batch": {name: [x.shape, x.dtype.name] for name, x in types} or None,
         }
         tensors = {_PREFIX + name: data for name, data in self.state.items()}
         with replacing(path) as file:

@@ -24,23 +24,41 @@ from popart.plugin import (
     not_found,
     quoted,
 )
+from popart_tools.batches import Batch
 from popart_tools.logits import Scores, logits_of
 from popart_tools.losses import BUILT_IN, BuiltIn, check_finite, check_target_shape, class_axis_of
 
 LABELS = "labels"
 LOSS, COUNTED, CORRECT = "Loss___", "LabelsCounted___", "LabelsCorrect___"
 
+# Added to the name of a batch's entry if a tensor of the model has that name already.
+_APART = " (from the batch)"
+
 LossFunction: TypeAlias = Callable[[Mapping[str, Array], Mapping[str, Array]], Array]
 
 
+@dataclass
 class Objective(ABC):
-    metrics: tuple[str, ...] = ()
-    """The tensors that `add` makes beside the loss, for an evaluation to return."""
+    taken: set[str]
+    """The names of the model's tensors, other than its inputs."""
     can_skip_rows = True
 
+    @property
+    def metrics(self) -> tuple[str, ...]:
+        """The tensors that `add` makes beside the loss, for an evaluation to return."""
+        return ()
+
+    def feeds(self, batch: Batch) -> tuple[Batch, Collection[str]]:
+        """What to give a session: the batch, and those of its entries that are for the loss."""
+        if not self.taken.isdisjoint(batch):
+            batch = {self._input_name(name): array for name, array in batch.items()}
+        return batch, self._extra(batch)
+
+    def _input_name(self, name: str) -> str:
+        return name + _APART if name in self.taken else name
+
     @abstractmethod
-    def extra(self, batch: Collection[str]) -> Collection[str]:
-        """The entries of a batch that the loss may read, though the model does not."""
+    def _extra(self, batch: Batch) -> Collection[str]: ...
 
     @abstractmethod
     def add(self, graph: Graph, rows: int | None = None) -> None:
@@ -63,14 +81,18 @@ class _BuiltInObjective(Objective):
     class_axis: int | None
 
     def __post_init__(self) -> None:
-        self.metrics = (COUNTED, CORRECT) if self.loss.correct else ()
+        self._labels = self._input_name(LABELS)
 
-    def extra(self, batch: Collection[str]) -> Collection[str]:
-        return (LABELS,)
+    @property
+    def metrics(self) -> tuple[str, ...]:
+        return (COUNTED, CORRECT) if self.loss.correct else ()
+
+    def _extra(self, batch: Batch) -> Collection[str]:
+        return (self._labels,)
 
     def _read(self, graph: Graph) -> tuple[Scores, int, int]:
         """The scores, their class axis and the number of classes, or else zeros for those two."""
-        output, labels = graph.tensor(self.output), graph.inputs[LABELS]
+        output, labels = graph.tensor(self.output), graph.inputs[self._labels]
         with blame(f"{self.name} of {self.output!r}"):
             if not is_float(output.dtype) or not output.shape:
                 raise PopartError(f"needs floating-point scores for each example, got {output}")
@@ -90,7 +112,7 @@ class _BuiltInObjective(Objective):
                 shape = [1 if classes and i == axis else size for i, size in enumerate(x.shape)]
                 return function(x[:rows], loss.checked(labels, classes).reshape(shape)[:rows])
 
-            inputs = [scores.source, graph.inputs[LABELS]]
+            inputs = [scores.source, graph.inputs[self._labels]]
             graph.apply("Loss", aligned, inputs, outputs=[name], name=self.name)
 
         def mean(x: Array, labels: Array) -> Array:
@@ -118,7 +140,7 @@ class _TensorObjective(Objective):
     tensor: str
     can_skip_rows = False
 
-    def extra(self, batch: Collection[str]) -> Collection[str]:
+    def _extra(self, batch: Batch) -> Collection[str]:
         return ()
 
     def add(self, graph: Graph, rows: int | None = None) -> None:
@@ -131,7 +153,7 @@ class _FunctionObjective(Objective):
     function: LossFunction
     outputs: list[str]
 
-    def extra(self, batch: Collection[str]) -> Collection[str]:
+    def _extra(self, batch: Batch) -> Collection[str]:
         return batch
 
     def add(self, graph: Graph, rows: int | None = None) -> None:
@@ -140,7 +162,8 @@ class _FunctionObjective(Objective):
         def traced(*arrays: Array) -> Array:
             real = iter(x[:rows] if x.ndim else x for x in arrays)
             outputs = {name: next(real) for name in self.outputs}
-            return _finished(self.function(outputs, {name: next(real) for name in graph.inputs}))
+            batch = {name.removesuffix(_APART): next(real) for name in graph.inputs}
+            return _finished(self.function(outputs, batch))
 
         graph.apply("Loss", traced, values, outputs=[LOSS])
 
@@ -180,18 +203,19 @@ def choose_objective(
     model: OnnxModel, loss: str | LossFunction, output: str | None, class_axis: int | None
 ) -> Objective:
     tensors = {name for node in model.proto.graph.node for name in node.output if name}
+    tensors.update(model.initializers)
     if output is not None and output not in tensors:
         raise not_found("tensor", output, tensors)
     built_in = BUILT_IN.get(loss) if isinstance(loss, str) else None
     if class_axis is not None and not (built_in and built_in.has_class_axis):
         raise PopartError(f"class_axis= is for cross_entropy, but the loss is {loss!r}")
     if callable(loss):
-        return _FunctionObjective(loss, [*model.outputs, *filter(None, [output])])
+        return _FunctionObjective(tensors, loss, [*model.outputs, *filter(None, [output])])
     if not isinstance(loss, str):
         raise PopartError(f"the loss must be a name or a function, got {loss!r}")
     if built_in:
         output = output or only_float_output(model, "output")
-        return _BuiltInObjective(loss, built_in, output, class_axis)
+        return _BuiltInObjective(tensors, loss, built_in, output, class_axis)
     if loss not in tensors:
         raise PopartError(
             f"{not_found('loss or tensor', loss, [*BUILT_IN, *tensors])} "
@@ -199,4 +223,4 @@ def choose_objective(
         )
     if output is not None:
         raise PopartError(f"output= has no effect when the loss is the tensor {loss!r}")
-    return _TensorObjective(loss)
+    return _TensorObjective(tensors, loss)

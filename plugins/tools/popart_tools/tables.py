@@ -41,7 +41,7 @@ def _is_mask(value: Value, data: NDArray) -> bool:
     banded = rows == columns and (data[..., 1:, 1:] == data[..., :-1, :-1]).all()
     if banded and marked.sum() > data.size // rows:
         return True
-    return all(node.op_type == "Mul" for node in value.consumers)
+    return {node.op_type for node in value.consumers} == {"Mul"}
 
 
 def _is_frequency_ladder(data: NDArray) -> bool:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+import popart
 from popart.plugin import (
+    RESERVED_PREFIXES,
     Anchor,
     Graph,
     ModelSource,
@@ -31,10 +32,12 @@ from popart.plugin import (
 from popart_tools.batches import Batch, Batches, Data, as_batch, whole_number
 from popart_tools.checkpoint import Checkpoint, fingerprint
 from popart_tools.model import values_plan
-from popart_tools.objective import CORRECT, COUNTED, LABELS, LOSS, LossFunction, choose_objective
+from popart_tools.objective import CORRECT, COUNTED, LOSS, LossFunction, choose_objective
 from popart_tools.optimizers import choose_optimizer, learning_rate_of, with_learning_rate
 from popart_tools.progress import progress_bar
 from popart_tools.selection import Selection, Selector
+
+_RANDOM_STATE = RESERVED_PREFIXES["RandomSeed"]
 
 
 class Trainer:
@@ -64,14 +67,13 @@ class Trainer:
         train: str | Iterable[str] | None = None,
         freeze: str | Iterable[str] = (),
         device: str = "cpu",
-        options: object = None,
+        options: popart.SessionOptions | None = None,
         output: str | None = None,
         class_axis: int | None = None,
         seed: int = 0,
         **hyperparameters: Any,
     ) -> None:
-        if options is not None:
-            raise PopartError(f"Trainer serves no session options, got {options!r}")
+        _check_options(options)
         if not isinstance(device, str):
             raise PopartError(f"the device must be a name such as 'cpu', got {device!r}")
         self._seed = whole_number("the seed", seed, 0)
@@ -90,20 +92,18 @@ class Trainer:
 
     def _plan(self, *, training: bool, rows: int | None) -> Plan:
         if (training, rows) not in self._plans:
-            anchors = dict.fromkeys(
-                [LOSS, *(() if training else self._objective.metrics)], Anchor()
-            )
-            plan = Plan(
-                anchors, extend=partial(self._objective.add, rows=rows), inference_mode=True
-            )
+            extend = partial(self._objective.add, rows=rows)
             if training:
-                plan = replace(
-                    plan,
-                    inference_mode=False,
+                plan = Plan(
+                    {LOSS: Anchor()},
+                    extend=extend,
                     loss=LOSS,
                     optimizer=self._optimizer,
                     trained=self._choose_weights,
                 )
+            else:
+                anchors = dict.fromkeys([LOSS, *self._objective.metrics], Anchor())
+                plan = Plan(anchors, extend=extend, inference_mode=True)
             self._plans[training, rows] = plan
         return self._plans[training, rows]
 
@@ -156,7 +156,7 @@ class Trainer:
         return self._selector.select(graph, graph.tensor(LOSS))[0]
 
     def _import(self, batch: Mapping[str, NDArray]) -> Graph:
-        types = input_types(self._model.inputs, batch, self._objective.extra(batch))
+        types = input_types(self._model.inputs, *self._objective.feeds(batch))
         return self._session.import_graph(types)
 
     def step(self, batch: Batch) -> float:
@@ -165,7 +165,7 @@ class Trainer:
 
     def _step(self, plan: Plan, batch: Batch) -> float:
         try:
-            results = self._session.run(plan, batch, self._objective.extra(batch))
+            results = self._session.run(plan, *self._objective.feeds(batch))
         except PopartError as error:
             raise PopartError(f"step {self._steps + 1}: {error}") from error.__cause__
         self._steps += 1
@@ -233,12 +233,17 @@ class Trainer:
 
     def _evaluate(self, batches: Batches) -> dict[str, float]:
         loss, correct, counted = 0.0, 0, 0
-        for batch, length, rows in batches.epoch():
-            plan = self._plan(training=False, rows=rows)
-            results = self._session.run(plan, batch, self._objective.extra(batch))
-            weight = results[COUNTED].item() if COUNTED in results else length
-            loss, counted = loss + results[LOSS].item() * weight, counted + weight
-            correct += results[CORRECT].item() if CORRECT in results else 0
+        # Training draws the same random numbers, however often it is watched.
+        random_state = self._session.read(_RANDOM_STATE)
+        try:
+            for batch, length, rows in batches.epoch():
+                plan = self._plan(training=False, rows=rows)
+                results = self._session.run(plan, *self._objective.feeds(batch))
+                weight = results[COUNTED].item() if COUNTED in results else length
+                loss, counted = loss + results[LOSS].item() * weight, counted + weight
+                correct += results[CORRECT].item() if CORRECT in results else 0
+        finally:
+            self._session.write({_RANDOM_STATE: random_state})
         if not counted:
             raise PopartError("needs at least one label that is not ignored, got none")
         accuracy = {"accuracy": correct / counted} if self._objective.metrics else {}
@@ -249,8 +254,8 @@ class Trainer:
         plan = values_plan(tuple(self._model.outputs))
         parts: dict[str, list[NDArray]] = {name: [] for name in plan.anchors}
         for batch, _, rows in Batches(self._model, data, batch_size, 1).epoch():
-            extra = batch.keys() & {LABELS, *self._objective.extra(batch)}
-            for name, result in self._session.run(plan, batch, extra).items():
+            inputs = {name: x for name, x in batch.items() if name in self._model.inputs}
+            for name, result in self._session.run(plan, inputs).items():
                 parts[name].append(result[:rows] if result.ndim else result[None])
         with blame("cannot join the outputs of the batches"):
             return {name: np.concatenate(results) for name, results in parts.items()}
@@ -290,6 +295,16 @@ class Trainer:
             session.update_optimizer(self._optimizer)
         self._session, self._batch_types = session, checkpoint.batch_types
         self._steps, self._seed = checkpoint.steps, checkpoint.seed
+
+
+def _check_options(options: popart.SessionOptions | None) -> None:
+    if options is None:
+        return
+    if not isinstance(options, popart.SessionOptions):
+        raise PopartError(f"options= needs a popart.SessionOptions, got {options!r}")
+    defaults = vars(popart.SessionOptions())
+    if changed := [name for name, value in vars(options).items() if value != defaults[name]]:
+        raise PopartError(f"Trainer does not support these session options: {quoted(changed)}")
 
 
 def _smallest_types(model: OnnxModel) -> dict[str, TensorType]:

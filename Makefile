@@ -1,0 +1,30 @@
+# Each target sets up all that it needs in .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+BUILD_FILES := pyproject.toml setup.py MANIFEST.in $(shell find plugins -name '*.[ch]')
+
+.PHONY: demo test lint bench
+# Two installations into one environment must not overlap.
+.NOTPARALLEL:
+
+demo: .venv/installed-demo
+	$(BIN)/python examples/digits.py
+
+test: .venv/installed-test
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: .venv/installed-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/installed-bench
+	$(BIN)/python -m benchmarks $(ARGS)
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/installed-%: $(BUILD_FILES) | $(BIN)/pip
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[$*]'
+	touch $@

@@ -1,0 +1,116 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+
+import popart
+from popart_tools.cli import main
+
+
+@pytest.fixture(autouse=True)
+def _files(model, data, parse, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("model.onnx").write_bytes(model)
+    Path("notes.txt").write_text("These are my notes.")
+    Path("tuned.onnx").write_text("an earlier result")
+    graph = "(float[2] x) => (float[2] y) { t = Frobnicate(x) y = com.acme.Twiddle(t) }"
+    onnx.save(parse(graph), "unknown.onnx")
+    np.savez("data.npz", **data)
+    np.savez("unlabelled.npz", x=data["x"])
+    np.savez("unnamed.npz", *data.values())
+    np.savez("narrow.npz", **data | {"x": data["x"][:, :3]})
+    np.savez("from_one.npz", **data | {"labels": data["labels"] + 1})
+    np.savez("pickled.npz", **data | {"labels": data["labels"].astype(object)})
+    np.savez("escapes.npz", **data, **{"\x1b[2J\n": data["x"]})
+    np.save("single.npy", data["x"])
+
+
+def run(line):
+    return main(["train", "-o", "tuned.onnx", *line.split()])
+
+
+def test_trains_a_model_that_onnx_runtime_runs(data, capsys):
+    assert run("model.onnx data.npz --loss cross_entropy --epochs 40 --lr 0.05") == 0
+    [logits] = onnxruntime.InferenceSession("tuned.onnx").run(None, {"x": data["x"]})
+    np.testing.assert_array_equal(logits.argmax(1), data["labels"])
+    out, err = capsys.readouterr()
+    assert "epoch 40/40  loss " in out
+    assert err == ""
+
+
+def test_options_reach_the_trainer(model, data, capsys):
+    np.savez_compressed("doubles.npz", x=data["x"].astype(float), labels=data["labels"] * 1.0)
+    options = "--optimizer sgd --learning-rate 0.2 --train *.weight --train 2.* --freeze 0.*"
+    fitting = "--epochs 2 --batch-size 5 --seed 3 --validation data.npz --device cpu -v"
+    assert run(f"model.onnx doubles.npz {options} {fitting}") == 0
+    trainer = popart.Trainer(model, "cross_entropy", "sgd", 0.2, train="2.*", seed=3)
+    history = trainer.fit(data, 2, 5, data)
+    saved = onnx.load("tuned.onnx").graph.initializer
+    np.testing.assert_equal({x.name: onnx.numpy_helper.to_array(x) for x in saved}, trainer.weights)
+    out = capsys.readouterr().out
+    assert f"validation accuracy {history[1]['validation_accuracy']:.2%}" in out
+    assert "frozen  '0.weight': matches freeze='0.*'" in out
+
+
+def test_a_share_is_held_out_and_not_trained_on(parse, capsys):
+    graph = "(float[N, 4] x) => (float[N, 1] y) { y = MatMul(x, w) }"
+    onnx.save(parse(graph, {"w": np.zeros((4, 1), "f")}), "lookup.onnx")
+    np.savez("rows.npz", x=np.eye(4), labels=np.ones(4))
+    assert run("lookup.onnx rows.npz --loss mse --validation 0.25") == 0
+    [weight] = onnx.load("tuned.onnx").graph.initializer
+    assert np.count_nonzero(onnx.numpy_helper.to_array(weight)) == 3
+    assert "validation loss 1\n" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("line", "parts"),
+    [
+        ("notes.txt data.npz", ["'notes.txt'", "not an ONNX model"]),
+        ("data.npz model.onnx", ["'data.npz'", "not an ONNX model"]),
+        ("absent.onnx data.npz", ["'absent.onnx'", "cannot be read"]),
+        ("unknown.onnx data.npz", ["'Frobnicate'", "'Twiddle'"]),
+        ("model.onnx unlabelled.npz", ["missing input", "'labels'"]),
+        ("model.onnx unnamed.npz", ["needs 'x'", "'arr_0'"]),
+        ("model.onnx narrow.npz", ["'x' needs float32[batch, 4]", "3]"]),
+        ("model.onnx from_one.npz", ["from 0 to 2", "got 3"]),
+        ("model.onnx data.npz --validation from_one.npz", ["validation", "got 3"]),
+        ("model.onnx data.npz --validation 1.5", ["validation share", "1.5"]),
+        ("model.onnx pickled.npz", ["'pickled.npz'", "'labels' needs a plain array"]),
+        ("model.onnx escapes.npz", [r"'\x1b[2J\n'"]),
+        ("model.onnx single.npy", ["not an .npz file"]),
+        ("model.onnx absent.npz", ["'absent.npz'", "cannot be read"]),
+        ("model.onnx data.npz --lr 1e38 --batch-size 4", ["step ", "must be finite"]),
+        ("model.onnx data.npz -o absent/tuned.onnx", ["cannot write 'absent/tuned.onnx'"]),
+        ("model.onnx data.npz -o .", ["cannot write '.'"]),
+        ("model.onnx data.npz -o data.npz", ["overwrite the data"]),
+    ],
+)
+def test_an_error_is_one_line_and_touches_no_file(line, parts, capsys):
+    def files():
+        return {path: path.read_bytes() for path in Path().iterdir()}
+
+    before = files()
+    assert run(line) == 1
+    out, err = capsys.readouterr()
+    [message] = err.splitlines()
+    assert message.startswith("popart: error: ")
+    assert [part for part in parts if part not in message] == []
+    assert (out, files()) == ("", before)
+
+
+def test_help_imports_nothing_heavy():
+    code = "from popart_tools.cli import main; main(['train', '--help'])"
+    command = [sys.executable, "-X", "importtime", "-c", code]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.split()[-1] for line in result.stderr.splitlines()}
+    assert "--epochs" in result.stdout
+    assert imported & {"argparse", "numpy", "onnx", "llvmlite", "rich"} == {"argparse"}
+
+
+def test_lists_plugins(capsys):
+    assert main(["plugins"]) == 0
+    assert "optimizers: adam, adamw, sgd" in capsys.readouterr().out
