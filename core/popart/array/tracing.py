@@ -8,11 +8,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from popart.errors import PopartError
-from popart.primitives import Equation, Primitive, Program, Var
-
-# A constant may grow to this many elements by folding. Beyond it, a device does better to
-# compute a broadcast or an iota where it is used than to read it from memory.
-_FOLDING_GROWTH_LIMIT = 256
+from popart.primitives import SMALL_CONSTANT, Equation, Primitive, Program, Var
 
 
 class Trace:
@@ -23,12 +19,14 @@ class Trace:
         self.origin = origin
         self._recorded: dict[Hashable, tuple[Var, ...]] = {}
 
-    def record(self, equation: Equation) -> tuple[Var, ...]:
+    def record(self, equation: Equation, fold: bool) -> tuple[Var, ...]:
+        """A repeat gets the first one's results, also if folded, so that its users merge too."""
         operands = tuple(var.key for var in equation.inputs)
         key = equation.primitive, operands, tuple(equation.parameters.items())
         if key not in self._recorded:
-            self._recorded[key] = equation.outputs
-            self.equations.append(equation)
+            self._recorded[key] = _folded(equation) if fold else equation.outputs
+            if not fold:
+                self.equations.append(equation)
         return self._recorded[key]
 
     def program(self, inputs: Sequence[Var], outputs: Sequence[Var]) -> Program:
@@ -79,15 +77,21 @@ def record(primitive: Primitive, operands: Sequence[Var], **parameters: Any) -> 
     equation = Equation(
         primitive, tuple(operands), outputs, parameters, trace.origin if trace else ""
     )
-    values = [var.value for var in operands if var.value is not None]
-    # Folding would round an unrounded number, so that waits until the program is flattened.
-    if len(values) == len(operands) and (trace is None or not any(map(is_unrounded, operands))):
-        limit = max(_FOLDING_GROWTH_LIMIT, sum(value.size for value in values))
-        if trace is None or all(each.size <= limit for each in types):
-            return tuple(map(Var.constant, equation.evaluate(values)))
+    constant = all(var.value is not None for var in operands)
     if trace is None:
-        raise PopartError("a traced array was used after the function that received it returned")
-    return trace.record(equation)
+        if not constant:
+            raise PopartError("a traced array was used after the function that had it returned")
+        return _folded(equation)
+    # A device does better to compute a large broadcast or iota where it is used than to read it.
+    limit = max(SMALL_CONSTANT, sum(var.type.size for var in operands))
+    # Folding would round an unrounded number, so that waits until the program is flattened.
+    exact = not any(map(is_unrounded, operands))
+    return trace.record(equation, constant and exact and all(each.size <= limit for each in types))
+
+
+def _folded(equation: Equation) -> tuple[Var, ...]:
+    values = [var.value for var in equation.inputs if var.value is not None]
+    return tuple(map(Var.constant, equation.evaluate(values)))
 
 
 def _copy(equation: Equation, operands: Sequence[Var]) -> Sequence[Var]:

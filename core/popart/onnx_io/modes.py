@@ -9,7 +9,8 @@ from collections.abc import Iterable
 import onnx
 from onnx import helper, numpy_helper
 
-from popart.onnx_io.model import OnnxModel
+from popart.errors import PopartError
+from popart.onnx_io.model import OnnxModel, describe
 from popart.tensor_type import NDArray
 
 
@@ -72,27 +73,36 @@ def _declare(tensor: onnx.TensorProto) -> onnx.ValueInfoProto:
 def in_inference_mode(model: OnnxModel) -> OnnxModel:
     """The same model with every op, such as dropout or batch normalisation, out of training."""
     proto, names = copy.deepcopy(model.proto), _Names(model)
-    added: list[onnx.NodeProto] = []
+    nodes: list[onnx.NodeProto] = []
 
     def constant(data: NDArray) -> str:
         name = names.fresh("inference_mode")
-        added.append(helper.make_node("Constant", [], [name], value=numpy_helper.from_array(data)))
+        nodes.append(helper.make_node("Constant", [], [name], value=numpy_helper.from_array(data)))
         return name
 
     read = {*model.outputs, *(name for node in proto.graph.node for name in node.input)}
     dropped: set[str] = set()
-    for node in proto.graph.node:
+    for node in copy.deepcopy(proto.graph).node:
         op = model.op_of(node)
         if op and op.inference_function:
-            edited = copy.deepcopy(node)
-            op.inference_function(edited, constant)
-            lost = set(node.output) - {"", *edited.output}
-            # A node stays as it is if the model reads something that only training computes.
-            if read.isdisjoint(lost):
-                node.CopyFrom(edited)
-                dropped |= lost
-    for node in added:
-        proto.graph.node.insert(0, node)
+            outputs = list(node.output)
+            op.inference_function(node, constant)
+            for index, name in enumerate(outputs):
+                if not name or name in node.output:
+                    continue
+                if name not in read:
+                    dropped.add(name)
+                elif index in op.updates:  # Outside training, its next value is its present one.
+                    source = node.input[op.signature.array_names.index(op.updates[index])]
+                    nodes.append(helper.make_node("Identity", [source], [name]))
+                else:
+                    raise PopartError(
+                        f"{describe(node)} cannot leave training mode: "
+                        f"the model reads {name!r}, which only training computes"
+                    )
+        nodes.append(node)
+    del proto.graph.node[:]
+    proto.graph.node.extend(nodes)
     _remove_value_info(proto.graph, dropped)
     return OnnxModel(proto, model.initializers)
 

@@ -23,7 +23,7 @@ def gemm(
     beta: float = 1.0,
     trans_a: bool = False,
     trans_b: bool = False,
-    broadcast: bool = True,
+    broadcast: bool = False,
 ) -> Array:
     if not a.ndim or b.ndim != 2:
         raise PopartError(f"needs at least a vector, and a matrix, got {a.type} and {b.type}")

@@ -5,7 +5,7 @@ from math import prod
 
 from onnx import NodeProto
 
-from popart.array import Array, sqrt
+from popart.array import Array, broadcast_shapes, sqrt
 from popart.plugin import NDArray, PopartError, Shape, op
 from popart_ops.common import channel_count, element_type, fitting, inner_op, per_channel, shaped
 from popart_ops.onnx.pooling import spatial_axes
@@ -38,13 +38,20 @@ def _normalise(
 
 @_normalise.gradient
 def _normalise_grad(
-    dy: Array, x: Array, scale: Array, *, axes: Shape, epsilon: float, centred: bool
+    dy: Array,
+    x: Array,
+    scale: Array,
+    bias: Array | None,
+    *,
+    axes: Shape,
+    epsilon: float,
+    centred: bool,
 ) -> tuple[Array, Array, Array]:
     unit, factor = _standardised(x, axes, epsilon, centred)
-    # A scale that is constant along the axes moves out of the two sums, and they are then the
-    # gradients of the scale and the bias as well.
-    sizes = (1,) * (x.ndim - scale.ndim) + scale.shape
-    uniform = centred and all(sizes[axis] == 1 for axis in axes)
+    # Where the scale and the bias are constant along the axes, the scale moves out of the two
+    # sums, and they are then the gradients of those parameters as well.
+    sizes = broadcast_shapes((1,) * x.ndim, scale.shape, () if bias is None else bias.shape)
+    uniform = all(sizes[axis] == 1 for axis in axes)
     flow, factor = (dy, factor * scale) if uniform else (dy * scale, factor)
     along, total = (flow * unit).sum(axes, keepdims=True), flow.sum(axes, keepdims=True)
     share = 1 / max(prod(x.shape[axis] for axis in axes), 1)

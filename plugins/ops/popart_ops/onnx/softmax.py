@@ -2,7 +2,7 @@
 
 from math import prod
 
-from popart.array import Array, argmax, exp, log, positions
+from popart.array import Array, argmax, exp, log1p, positions, where
 from popart.plugin import AnyOp, Output, op
 
 
@@ -20,7 +20,10 @@ def softmax_grad(dy: Array, y: Output, *, axis: int) -> Array:
 @op("LogSoftmax", since=13)
 def log_softmax(x: Array, *, axis: int = -1) -> Array:
     shifted = x - x.max(axis, keepdims=True)
-    return shifted - log(exp(shifted).sum(axis, keepdims=True))
+    # The largest term is 1, and is left out of the sum so that it cannot swallow the others.
+    peaks = shifted == 0
+    ties = peaks.astype(x.dtype).sum(axis, keepdims=True) - 1
+    return shifted - log1p(where(peaks, 0, exp(shifted)).sum(axis, keepdims=True) + ties)
 
 
 @log_softmax.gradient
