@@ -1,5 +1,6 @@
 """Every differentiable op against finite differences of its own result in float64."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 from onnx import TensorProto
@@ -154,6 +155,10 @@ def test_every_differentiable_op_has_a_case():
     assert unchecked == set(WITHOUT_DERIVATIVE.split())
 
 
+def in_type(inputs, dtype):
+    return [x if x is None or x.dtype.kind in "iub" else x.astype(dtype) for x in inputs]
+
+
 def finite_differences(node, weights, step=1e-6):
     session, plan = Session(node.model, "reference"), Plan(dict.fromkeys(node.results, Anchor()))
 
@@ -177,11 +182,21 @@ def finite_differences(node, weights, step=1e-6):
 def test_gradient(one_node, arguments):
     op_type, inputs, *details = arguments
     double = one_node(op_type, inputs, *details)
-    narrowed = [x.astype(np.float32) if x is not None and x.dtype == float else x for x in inputs]
-    single = one_node(op_type, narrowed, *details)
+    single = one_node(op_type, in_type(inputs, np.float32), *details)
     weights = [np.cos(np.arange(y.size) + 0.5).reshape(y.shape) for y in double.run()]
     expected = finite_differences(double, weights)
     for node, device, tolerance in ((double, "reference", 1e-6), (single, "cpu", 1e-4)):
         for found, wanted in zip(node.gradients(weights, device), expected, strict=True):
             assert found.shape == wanted.shape
             np.testing.assert_allclose(found, wanted, rtol=tolerance, atol=tolerance / 10)
+
+
+@pytest.mark.parametrize(("dtype", "unit"), [(np.float16, 2**-10), (ml_dtypes.bfloat16, 2**-7)])
+@pytest.mark.parametrize("arguments", CASES)
+def test_half_precision_is_right_to_its_last_place(one_node, arguments, dtype, unit):
+    op_type, inputs, *details = arguments
+    half = one_node(op_type, in_type(inputs, dtype), *details)
+    double = one_node(op_type, in_type(half.inputs, float), *details)
+    found, wanted = ([*node.run(), *node.gradients()] for node in (half, double))
+    for ours, exact in zip(found, wanted, strict=True):
+        np.testing.assert_allclose(ours.astype(float), exact, rtol=unit, atol=1e-5)

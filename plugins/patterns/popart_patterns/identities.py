@@ -2,8 +2,6 @@
 
 from popart.plugin import Node, Placement, Rewriter, Value, pattern
 
-_ONNX = "ai.onnx"
-
 # Ops that some shapes or attributes leave with nothing to do. Detach, Nop and their like also
 # return their input, but are there for a purpose.
 _SOMETIMES_IDLE = (
@@ -13,7 +11,7 @@ _SOMETIMES_IDLE = (
     *("ReduceSum", "ReduceMean", "ReduceProd", "ReduceMin", "ReduceMax"),
 )
 _IDLE_GRADIENTS = [f"{name}Grad" for name in (*_SOMETIMES_IDLE, "Identity", "Add", "Sub")]
-_BUILT_IN_DOMAINS = (_ONNX, "ai.graphcore", "")
+_BUILT_IN_DOMAINS = ("ai.onnx", "ai.graphcore", "")
 
 
 def _copied(node: Node) -> list[Value] | None:

@@ -26,9 +26,9 @@ def labelled(
 
 
 def average(losses: Array, count: Array) -> Array:
-    # A count of labels can be too large for half precision.
-    divisor = count.astype(FLOAT32 if is_half(losses.dtype) else losses.dtype)
-    return (losses.sum() / divisor).astype(losses.dtype)
+    if is_integer(count.dtype) and is_half(losses.dtype):
+        count = count.astype(FLOAT32)  # It may be too large for half precision.
+    return (losses.sum() / count).astype(losses.dtype)
 
 
 @op("NegativeLogLikelihoodLoss", settings=("weight",))
