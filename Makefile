@@ -1,7 +1,7 @@
 # Each target sets up all that it needs in .venv.
 PYTHON ?= python3
 BIN := .venv/bin
-BUILD_FILES := pyproject.toml setup.py MANIFEST.in $(shell find plugins -name '*.[ch]')
+BUILD_FILES := $(wildcard pyproject.toml setup.py MANIFEST.in) $(shell find plugins -name '*.[ch]')
 
 .PHONY: demo test lint bench
 # Two installations into one environment must not overlap.

@@ -39,8 +39,13 @@ def count_examples(arrays: Mapping[str, NDArray]) -> int:
     return next(iter(lengths.values()))
 
 
-def take_rows(arrays: Mapping[str, NDArray], rows: NDArray | slice) -> dict[str, NDArray]:
-    return {name: array[rows] if array.ndim else array for name, array in arrays.items()}
+def take_rows(arrays: Mapping[str, NDArray], rows: NDArray) -> dict[str, NDArray]:
+    taken = dict(arrays)
+    for name, array in arrays.items():
+        if array.ndim:
+            # `take` is twice as fast as indexing, but would first copy all of a strided array.
+            taken[name] = array.take(rows, 0) if array.flags.c_contiguous else array[rows]
+    return taken
 
 
 def _fixed_batch_size(model: OnnxModel) -> int | None:
@@ -111,24 +116,26 @@ class Batches:
 
         A model with a fixed batch size has its short batch filled by repeating that batch's rows.
         """
-        empty = True
-        for batch in self._split(shuffler):
-            empty = False
-            lengths = (len(batch[x]) for x in self._inputs if x in batch and batch[x].ndim)
-            rows = next(lengths, 1)
+        batches = self._split(self.arrays, shuffler) if self.arrays else self._read()
+        for batch, rows in batches:
             if self._fixed and rows < self._fixed:
                 self._check_filler(rows)
                 yield take_rows(batch, np.arange(self._fixed) % count_examples(batch)), rows, rows
             else:
                 yield batch, rows, None
-        if empty:
-            raise PopartError("needs at least one batch, got none")
 
-    def _split(self, shuffler: np.random.Generator | None) -> Iterator[dict[str, NDArray]]:
-        if self.arrays is None:
-            yield from map(as_batch, self._iterable)
-            return
-        order = shuffler.permutation(self._examples) if shuffler else None
+    def _split(
+        self, arrays: Mapping[str, NDArray], shuffler: np.random.Generator | None
+    ) -> Iterator[tuple[dict[str, NDArray], int]]:
+        order = shuffler.permutation(self._examples) if shuffler else np.arange(self._examples)
         for start in range(0, self._examples, self._size):
-            rows = slice(start, start + self._size)
-            yield take_rows(self.arrays, rows if order is None else order[rows])
+            rows = order[start : start + self._size]
+            yield take_rows(arrays, rows), len(rows)
+
+    def _read(self) -> Iterator[tuple[dict[str, NDArray], int]]:
+        batch = None
+        for batch in map(as_batch, self._iterable):
+            lengths = (len(batch[x]) for x in self._inputs if x in batch and batch[x].ndim)
+            yield batch, next(lengths, 1)
+        if batch is None:
+            raise PopartError("needs at least one batch, got none")
