@@ -116,6 +116,8 @@ class Session:
         """
         with self._lock:
             if plan.optimizer:
+                if self._optimizer:
+                    check_replacement(self._optimizer, plan.optimizer)
                 optimizer = self._optimizer or _detached(plan.optimizer)
                 plan = replace(plan, optimizer=optimizer)
             graph = self.import_graph(input_types, plan.inference_mode)

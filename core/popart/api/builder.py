@@ -119,9 +119,11 @@ class Builder(NodeAttributes):
     def reshape_const(
         self, aiOnnx: AiOnnx, args: Sequence[str], shape: Iterable[int], debugContext: str = ""
     ) -> str:
-        sizes = aiOnnx.constant(
-            np.array(list(shape), np.int64), debugContext=f"{debugContext}_const"
-        )
+        data, name = np.array(list(shape), np.int64), f"{debugContext}_const"
+        if aiOnnx.version >= 9:
+            sizes = aiOnnx.constant(data, debugContext=name)
+        else:  # Before that, ONNX allows a Constant only floats.
+            sizes = self.addInitializedInputTensor(data, name)
         return str(aiOnnx.reshape([args[0], sizes], debugContext=debugContext))
 
     def createSubgraphBuilder(self) -> NoReturn:

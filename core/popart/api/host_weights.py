@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from popart import feeds, names
+from popart import feeds
 from popart.api.buffers import check_destination, check_shape, deliver
 from popart.errors import PopartError, PopartWarning, quoted
 from popart.ir.graph import Graph
@@ -82,7 +82,7 @@ class HostWeights:
                 return True
             if name in own:  # It is compiled in, so writing it is an error unless it is the same.
                 return own[name].shape != data.shape or own[name].tobytes() != data.tobytes()
-            return not ignore_unknown and not names.reserved_part(name)
+            return not ignore_unknown
 
         self.write({name: x for name, x in model.initializers.items() if matters(name, x)})
 

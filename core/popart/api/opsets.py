@@ -113,7 +113,7 @@ class AiOnnx(Opset):
                 raise PopartError("sparse constants are not supported")
             if "num_outputs" in known and not any(inputs[1:]):
                 given["num_outputs"] = outputs
-            attributes = [_typed(key, value, known[key].type.value) for key, value in given.items()]
+            attributes = [_typed(key, value, known[key].type) for key, value in given.items()]
         empty = {each.name for each in attributes if helper.get_attribute_value(each) == []}
         if op_type.startswith("Reduce") and "axes" in empty:
             # PopART then reduces nothing, but other tools read empty axes as all of them.
@@ -147,7 +147,8 @@ def _check_counts(schema: onnx.defs.OpSchema, inputs: Sequence[str], outputs: in
             raise PopartError(f"needs {needed} {kind}(s), got {count}")
 
 
-def _typed(name: str, value: Any, kind: int) -> AttributeProto:
+def _typed(name: str, value: Any, schema_type: Any) -> AttributeProto:
+    kind = int(schema_type)
     if kind == AttributeProto.GRAPH:
         raise PopartError(f"{name!r} is a subgraph, and those are not supported")
     if kind == AttributeProto.INT and isinstance(value, str | DataType):
