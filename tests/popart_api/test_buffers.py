@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 import popart
 from popart.api.buffers import check_shape
-from popart.plugin import FLOAT32, TensorType
+from popart.plugin import FLOAT32, PopartWarning, TensorType
 
 Error = popart.popart_exception
 
@@ -144,3 +144,14 @@ def test_input_shape_info_closes_open_shapes(builder, start):
     shapes.add("x", popart.TensorInfo("FLOAT", [5, 3]))
     with pytest.raises(Error, match=r"needs float32\[batch, 2\], got shape \[5, 3\]"):
         start(builder, [y], inputShapeInfo=shapes)
+
+
+def test_inference_needs_an_anchor(scaling, start):
+    with pytest.raises(Error, match="at least one anchor"):
+        start(scaling.builder)
+
+
+def test_an_initializer_given_as_an_input_is_not_read(scaling):
+    with pytest.warns(PopartWarning, match="'w' are not inputs; use writeWeights"):
+        results = scaling.train().run(x=scaling.x, w=-scaling.w)
+    np.testing.assert_array_equal(results[scaling.y], scaling.x * scaling.w)

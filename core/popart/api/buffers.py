@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Collection, Mapping
 from itertools import accumulate
 from math import prod
@@ -11,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from popart import feeds
-from popart.errors import PopartError, not_found, quoted
+from popart.errors import PopartError, PopartWarning, not_found, quoted
 from popart.session import Specialisation
 from popart.tensor_type import NDArray, Shape, TensorType, is_float
 
@@ -85,9 +86,15 @@ class Binding:
     type, its layout or an overlap with another, goes through a buffer of its own at each run.
     """
 
-    def __init__(self, stepio: PyStepIO, compiled: Specialisation) -> None:
+    def __init__(
+        self, stepio: PyStepIO, compiled: Specialisation, initializers: Collection[str]
+    ) -> None:
         graph, inputs, anchors = compiled.graph, compiled.input_types, compiled.anchor_types
-        _check_names("input", stepio.inputs, inputs, graph.inputs)
+        if ignored := [name for name in stepio.inputs if name in initializers]:
+            # PopART programs do pass these, and there too they are not read.
+            message = f"the initializers {quoted(ignored)} are not inputs; use writeWeights()"
+            warnings.warn(message, PopartWarning, stacklevel=3)
+        _check_names("input", stepio.inputs, inputs, {*graph.inputs, *ignored})
         _check_names("anchor", stepio.outputs, anchors, anchors)
         for name, expected in inputs.items():
             shape = feeds.as_array(name, stepio.inputs[name]).shape

@@ -22,6 +22,7 @@ Outputs: TypeAlias = str | Iterable[str]
 
 _PLACEMENT = {field: key for key, field in PLACEMENT_ATTRIBUTES.items()}
 _RECOMPUTE = "__recompute_output_in_backward_pass"
+_SERIALISATION_MODES = ("none", "input_channels", "reducing_dim", "output_channels")
 _PARTIALS = "__partials_type"
 
 
@@ -152,5 +153,7 @@ class NodeAttributes:
     def setSerializeMatMul(
         self, nodeOutputName: Outputs, mode: str, factor: int = 0, keep_precision: bool = False
     ) -> None:
+        if mode not in _SERIALISATION_MODES:
+            raise not_found("mode of serialisation", mode, _SERIALISATION_MODES)
         for key, value in {"mode": mode, "factor": factor, "precision": keep_precision}.items():
             self._draft.set_attribute(nodeOutputName, f"__serialize_matmul_{key}", value)

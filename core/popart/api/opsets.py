@@ -109,7 +109,9 @@ class AiOnnx(Opset):
             inputs, name = given.pop("args", []), given.pop("debugContext", "")
             outputs = given.pop("num_outputs", definition.min_output)
             _check_counts(definition, inputs, outputs)
-            if given.pop("is_value_sparse", False):
+            if isinstance(sparse := given.pop("is_value_sparse", False), str):
+                name = sparse  # Until opset 11, the name came in this place.
+            elif sparse:
                 raise PopartError("sparse constants are not supported")
             if "num_outputs" in known and not any(inputs[1:]):
                 given["num_outputs"] = outputs

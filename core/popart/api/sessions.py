@@ -96,6 +96,8 @@ class _Session:
         _require("inputShapeInfo", shapes, InputShapeInfo)
         _require("patterns", patterns, Patterns)
         _require("userOptions", options, SessionOptions)
+        if optimizer is None and not data_flow.anchors():
+            raise PopartError("inference needs at least one anchor in its DataFlow, got none")
         check_options(options, training=optimizer is not None)
         self.name, self.dataFlow, self._options = name, copy.copy(data_flow), copy.copy(options)
         self.accumulationFactor = options.accumulationFactor
@@ -174,7 +176,8 @@ class _Session:
         _require("run", stepio, PyStepIO)
         binding = stepio.binding
         if binding is None or binding.compiled is not self._compiled:
-            binding = stepio.binding = Binding(stepio, self._compiled)
+            initializers = self._session.model.initializers
+            binding = stepio.binding = Binding(stepio, self._compiled, initializers)
         self._host.device_has_run = True
         binding.run()
 
