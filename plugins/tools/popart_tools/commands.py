@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import sys
 import tempfile
 from argparse import Namespace
 from pathlib import Path
@@ -10,6 +12,14 @@ from popart.plugin import NDArray, PopartError, registry
 from popart_tools.data_files import hold_out, read_arrays
 from popart_tools.progress import describe_epoch
 from popart_tools.trainer import Trainer
+
+
+def _say(message: object) -> None:
+    try:
+        print(message, flush=True)
+    except BrokenPipeError:
+        # A reader that has left, such as `head`, is no reason to lose the training.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def train(arguments: Namespace) -> None:
@@ -32,12 +42,12 @@ def train(arguments: Namespace) -> None:
         if epoch == 1:
             selection = trainer.selection()
             summary = f"training {len(selection.trained)} tensors, {len(selection.frozen)} frozen"
-            print(selection if arguments.verbose else summary)
-        print(describe_epoch(epoch, arguments.epochs, results), flush=True)
+            _say(selection if arguments.verbose else summary)
+        _say(describe_epoch(epoch, arguments.epochs, results))
 
     trainer.fit(data, arguments.epochs, arguments.batch_size, validation, on_epoch=report)
     trainer.save(arguments.destination)
-    print(f"saved {str(arguments.destination)!r}")
+    _say(f"saved {str(arguments.destination)!r}")
 
 
 def _read_data(arguments: Namespace) -> tuple[dict[str, NDArray], dict[str, NDArray] | None]:
@@ -65,4 +75,4 @@ def _check_destination(path: Path, *data_files: str | Path | None) -> None:
 
 def plugins(arguments: Namespace) -> None:
     for kind in ("ops", "patterns", "transforms", "optimizers", "devices"):
-        print(f"{kind}: {', '.join(registry.advertised(kind)) or 'none'}")
+        _say(f"{kind}: {', '.join(registry.advertised(kind)) or 'none'}")

@@ -102,6 +102,15 @@ def test_an_error_is_one_line_and_touches_no_file(line, parts, capsys):
     assert (out, files()) == ("", before)
 
 
+def test_a_closed_pipe_does_not_lose_the_training():
+    code = "from popart_tools.cli import main; exit(main())"
+    command = [sys.executable, "-c", code, "train", "model.onnx", "data.npz", "-o", "tuned.onnx"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 0)
+    onnx.checker.check_model("tuned.onnx")
+
+
 def test_help_imports_nothing_heavy():
     code = "from popart_tools.cli import main; main(['train', '--help'])"
     command = [sys.executable, "-X", "importtime", "-c", code]
