@@ -107,6 +107,19 @@ def _first_match(x: Array, extreme: Array, axis: int, keepdims: bool) -> Array:
     return where(matches, places, size).min(axis, keepdims).astype(INT64)
 
 
+def argsort(x: Array, axis: int = -1) -> Array:
+    """Stable, rising, and with NaN last."""
+    return bind(p.ARGSORT, x, axis=x.axis(axis))
+
+
+def cumsum(x: Array, axis: int) -> Array:
+    return bind(p.SCAN, x, combine=p.ADD, axis=x.axis(axis))
+
+
+def cumprod(x: Array, axis: int) -> Array:
+    return bind(p.SCAN, x, combine=p.MULTIPLY, axis=x.axis(axis))
+
+
 def concatenate(parts: Sequence[Array], axis: int = 0) -> Array:
     return parts[0] if len(parts) == 1 else bind(p.CONCATENATE, *parts, axis=parts[0].axis(axis))
 
@@ -219,10 +232,12 @@ def loop(
     *,
     length: int | None = None,
     reverse: bool = False,
+    guarded: bool = False,
 ) -> tuple[list[Array], list[Array]]:
     """Repeat `carried, results = body(carried, items)` along the first axis of `sequences`.
 
     Returns the last carried values, and each result stacked in the order of the sequences.
+    A `guarded` loop stops once `carried[0]` is false, and leaves zeros in the rest of each stack.
     """
     lengths = {len(each) for each in sequences} | ({length} if length is not None else set())
     if len(lengths) != 1:
@@ -243,8 +258,18 @@ def loop(
         carries=count,
         sequences=len(sequences),
         reverse=reverse,
+        guarded=guarded,
     )
     return list(map(Array, outputs[:count])), list(map(Array, outputs[count:]))
+
+
+def branch(
+    condition: Array, chosen: Callable[[], Sequence[Array]], otherwise: Sequence[Array]
+) -> list[Array]:
+    """`chosen()` if `condition` holds, and `otherwise` if not, when `chosen` is not run at all."""
+    start = [condition.reshape(()), *otherwise]
+    last, _ = loop(lambda old, _: ([old[0], *chosen()], []), start, length=1, guarded=True)
+    return last[1:]
 
 
 def host_call(

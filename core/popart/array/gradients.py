@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from math import pi
 from typing import Any, TypeAlias
@@ -116,6 +117,21 @@ def _reduce(dy: Array, y: Array, x: Array, *, combine: p.Primitive, axes: Shape)
     return where(ties, dy / ties.astype(x.dtype).sum(axes, keepdims=True), 0)
 
 
+def _scan(dy: Array, y: Array, x: Array, *, combine: p.Primitive, axis: int) -> Array:
+    def sum_from_the_end(terms: Array) -> Array:
+        return f.flip(f.cumsum(f.flip(terms, axis), axis), axis)
+
+    if combine is p.ADD:
+        return sum_from_the_end(dy)
+    zeros_so_far = f.cumsum((x == 0).astype(x.dtype), axis)
+    first_zero = (x == 0) & (zeros_so_far == 1)
+    without_it = f.cumprod(where(first_zero, 1, x), axis)
+    before = sum_from_the_end(chain(dy, y)) / x
+    return where(
+        zeros_so_far == 0, before, where(first_zero, sum_from_the_end(chain(dy, without_it)), 0)
+    )
+
+
 def _contract(
     dy: Array, y: Array, a: Array, b: Array, *, left: Shape, right: Shape, result: Shape
 ) -> Gradients:
@@ -161,6 +177,7 @@ def _loop(
     carries: int,
     sequences: int,
     reverse: bool,
+    guarded: bool,
 ) -> Gradients:
     """Run the loop again to stack its carried values, then go back through it."""
     moving = carries + sequences
@@ -170,7 +187,9 @@ def _loop(
         outputs = replay(body, [x.var for x in (*carried, *item, *fixed)])
         return list(map(Array, outputs[:carries])), carried
 
-    _, history = f.loop(forward, operands[:carries], items, length=length, reverse=reverse)
+    _, history = f.loop(
+        forward, operands[:carries], items, length=length, reverse=reverse, guarded=guarded
+    )
     threaded = [i for i in range(carries) if is_float(operands[i].dtype)]
     stacked = [i for i in range(carries, moving) if wanted[i]]
     summed = [i for i in range(moving, len(operands)) if wanted[i]]
@@ -189,10 +208,17 @@ def _loop(
         sums = [total + dense[i] for total, i in zip(carried[len(threaded) :], summed, strict=True)]
         return [*(dense[i] for i in threaded), *sums], [dense[i] for i in stacked]
 
+    def if_it_ran(carried: list[Array], item: list[Array]) -> tuple[list[Array], list[Array]]:
+        skipped = [*carried, *(f.zeros_like(item[i]) for i in stacked)]
+        results = f.branch(item[0], lambda: operator.add(*backward(carried, item)), skipped)
+        return results[: len(carried)], results[len(carried) :]
+
     start = [_or_zeros(gradients[i], operands[i]) for i in threaded]
     start += [f.zeros_like(operands[i]) for i in summed]
     walked = [*history, *items, *given.values()]
-    totals, stacks = f.loop(backward, start, walked, length=length, reverse=not reverse)
+    totals, stacks = f.loop(
+        if_it_ran if guarded else backward, start, walked, length=length, reverse=not reverse
+    )
     found = dict(zip([*threaded, *summed, *stacked], [*totals, *stacks], strict=True))
     return [found.get(i) for i in range(len(operands))]
 
@@ -243,6 +269,7 @@ _RULES: dict[p.Primitive, Callable[..., Any]] = {
     p.WINDOWS: lambda dy, y, x, sizes, **spacing: f.overlap_add(dy, x.shape, **spacing),
     p.OVERLAP_ADD: lambda dy, y, x, shape, **spacing: f.windows(dy, x.shape[y.ndim :], **spacing),
     p.REDUCE: _reduce,
+    p.SCAN: _scan,
     p.CONTRACT: _contract,
     p.CONVOLVE: lambda dy, y, x, w, geometry: (
         f.convolve_transposed(dy, w, geometry),

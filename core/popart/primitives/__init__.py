@@ -51,6 +51,7 @@ from popart.primitives.elementwise import (
     XOR,
 )
 from popart.primitives.indexing import GATHER, SCATTER
+from popart.primitives.ordering import ARGSORT, SCAN
 from popart.primitives.program import SMALL_CONSTANT, Equation, Primitive, Program, Var
 from popart.primitives.pruning import prune
 from popart.primitives.views import BROADCAST, CONCATENATE, IOTA, PAD, RESHAPE, SLICE, TRANSPOSE
@@ -60,6 +61,7 @@ __all__ = [
     "ABSOLUTE",
     "ADD",
     "AND",
+    "ARGSORT",
     "ATAN2",
     "BROADCAST",
     "CEIL",
@@ -101,6 +103,7 @@ __all__ = [
     "REMAINDER",
     "RESHAPE",
     "RINT",
+    "SCAN",
     "SCATTER",
     "SELECT",
     "SHIFT_LEFT",

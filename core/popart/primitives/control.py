@@ -9,18 +9,21 @@ import numpy as np
 
 from popart.errors import PopartError, blame
 from popart.primitives.program import Primitive, Program, require
-from popart.tensor_type import NDArray, TensorType
+from popart.tensor_type import BOOL, NDArray, TensorType
 
 
 def _infer_loop(
-    *operands: TensorType, body: Program, length: int, carries: int, sequences: int, reverse: bool
+    *operands: TensorType, body: Program, length: int, carries: int, guarded: bool, **_: Any
 ) -> list[TensorType]:
     """Runs `body` `length` times.
 
     The operands, and the body's inputs, are the carried values, then sequences (of which the body
     sees one item), then values that do not change. The body returns the next carried values, then
-    items; the loop returns the last carried values, then those items stacked.
+    items; the loop returns the last carried values, then those items stacked. `reverse` goes
+    from the last item to the first. A `guarded` loop stops as soon as its first carried value, a
+    boolean, is false, and leaves zeros in the rest of each stack.
     """
+    require(not guarded or operands[0] == ((), BOOL), "a loop's guard must be one boolean")
     for before, after in zip(operands[:carries], body.outputs[:carries], strict=True):
         require(before == after.type, f"a loop carries {before}, but its body gives {after.type}")
     stacked = [TensorType((length, *item.shape), item.dtype) for item in body.outputs[carries:]]
@@ -28,11 +31,19 @@ def _infer_loop(
 
 
 def _loop(
-    *operands: NDArray, body: Program, length: int, carries: int, sequences: int, reverse: bool
+    *operands: NDArray,
+    body: Program,
+    length: int,
+    carries: int,
+    sequences: int,
+    reverse: bool,
+    guarded: bool,
 ) -> list[NDArray]:
     carried = list(operands[:carries])
-    stacks = [np.empty((length, *item.shape), item.dtype) for item in body.outputs[carries:]]
+    stacks = [np.zeros((length, *item.shape), item.dtype) for item in body.outputs[carries:]]
     for index in reversed(range(length)) if reverse else range(length):
+        if guarded and not carried[0]:
+            break
         items = [sequence[index, ...] for sequence in operands[carries : carries + sequences]]
         results = body.evaluate([*carried, *items, *operands[carries + sequences :]])
         carried = results[:carries]

@@ -1,0 +1,144 @@
+"""The one generator for sums of products: matmul, attention, recurrent cells and convolution.
+
+A tile of the result stays in registers while the summed axes run. Each step loads a few vectors
+of one operand, and multiplies them by one element, or one vector, of the other for each row.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from math import prod
+
+from popart.plugin import Shape
+from popart_devices.cpu.codegen.blocking import Blocking, operands_of
+from popart_devices.cpu.codegen.builder import Value
+from popart_devices.cpu.codegen.cursor import Cursor
+from popart_devices.cpu.codegen.loops import Evaluator, emit_nest, store_all
+from popart_devices.cpu.codegen.maths import multiply_add
+from popart_devices.cpu.expressions import Access, Buffer, Expression, constant, cost, load, rewrite
+from popart_devices.cpu.lowering.tensors import dense_strides
+from popart_devices.cpu.nests import Nest, Store
+from popart_devices.cpu.target import CACHE_LINE
+
+# An epilogue up to this long is repeated for each register; a longer one is a loop over the tile.
+_UNROLLED_EPILOGUE = 8
+_SMALLEST_PREFETCHED = 32 * 1024
+
+
+class Contraction:
+    """Scratch memory holds the packed panel, and after it the sums that wait for the epilogue."""
+
+    def __init__(self, nest: Nest, sizes: Shape, blocking: Blocking) -> None:
+        assert nest.vector is not None
+        assert nest.product is not None
+        self.nest, self.sizes, self.blocking = nest, sizes, blocking
+        self.vector, self.product = nest.vector, nest.product
+        self.left, self.right = operands_of(nest)
+        depth = dict(zip(blocking.summed, blocking.depth, strict=True))
+        self.is_blocked = any(size < sizes[axis] for axis, size in depth.items())
+        self.panel = self._scratch(depth if blocking.packs else {})
+        rows = [sizes[axis] for axis in blocking.rows] if self.is_blocked else blocking.tile
+        self.sums = self._scratch(dict(zip(blocking.rows, rows, strict=True)))
+        self.scratch_bytes = self.panel.buffer.nbytes + self.sums.buffer.nbytes
+
+    def _box(self, extents: Mapping[int, int]) -> Shape:
+        return tuple(extents.get(axis, 1) for axis in range(len(self.sizes)))
+
+    def _scratch(self, extents: Mapping[int, int]) -> Access:
+        box = self._box({**extents, self.vector: self.blocking.width})
+        strides = dense_strides(box, [*extents, self.vector])
+        return Access(Buffer(self.product.dtype, prod(box)), 0, strides)
+
+    def emit(self, cursor: Cursor, scratch: str) -> None:
+        blocking, sizes = self.blocking, self.sizes
+        sums_at = scratch, self.panel.buffer.nbytes
+        for matrix in cursor.sweep(blocking.batch, sizes):
+            for columns, width in matrix.blocks(self.vector, sizes[self.vector], blocking.width):
+                whole = {**{axis: sizes[axis] for axis in blocking.rows}, self.vector: width}
+                if self.is_blocked:
+                    columns = columns.including(self.sums, *sums_at)
+                    self._copy(self.sums, constant(0, self.product.dtype), whole, columns)
+                for block, depth in _nested(columns, blocking.summed, sizes, blocking.depth):
+                    if blocking.packs:
+                        block = block.including(self.panel, scratch)
+                        self._copy(
+                            self.panel, load(self.right), {**depth, self.vector: width}, block
+                        )
+                    for corner, rows in _nested(block, blocking.rows, sizes, blocking.tile):
+                        if not self.is_blocked:
+                            corner = corner.including(self.sums, *sums_at)
+                        self._tile(corner, rows, width, depth)
+                if self.is_blocked:
+                    self._epilogue_from_memory(whole, columns)
+
+    def _copy(self, to: Access, value: Expression, extents: Mapping[int, int], at: Cursor) -> None:
+        self._emit_over(Nest(self._box(extents), (Store(to, value),), self.vector), at)
+
+    def _emit_over(self, nest: Nest, at: Cursor) -> None:
+        emit_nest(nest, nest.sizes, at.only(nest.arguments))
+
+    def _epilogue_from_memory(self, extents: Mapping[int, int], at: Cursor) -> None:
+        values = rewrite(self.nest.roots, lambda x: load(self.sums) if x is self.product else None)
+        stores = tuple(map(Store, self.nest.writes, values))
+        self._emit_over(Nest(self._box(extents), stores, self.vector), at)
+
+    def _tile(
+        self, corner: Cursor, rows: dict[int, int], width: int, depth: dict[int, int]
+    ) -> None:
+        def places(start: Cursor) -> list[Cursor]:
+            cursors = [start]
+            for axis, size in rows.items():
+                cursors = [each.moved(axis, row) for each in cursors for row in range(size)]
+            return [vector for row in cursors for vector in row.vectors(width)]
+
+        builder, results = corner.builder, places(corner)
+        if not self.is_blocked:
+            self._prefetch(results)
+        zero = builder.constant(0, self.product.dtype, corner.lanes)
+        sums = [builder.variable(zero) for _ in results]
+        right = self.panel if self.blocking.packs else self.right
+        for step in corner.only([self.left, right]).sweep(list(depth), self._box(depth)):
+            loaded: dict[tuple[Access, tuple[str, int]], Value] = {}
+            for place, total in zip(places(step), sums, strict=True):
+                keys = [(access, place.addresses[access]) for access in (right, self.left)]
+                for key in keys:
+                    if key not in loaded:
+                        loaded[key] = place.load(key[0]).splat(place.lanes)
+                total.set(multiply_add(loaded[keys[1]], loaded[keys[0]], total.get()))
+
+        finished = [(place, total.get()) for place, total in zip(results, sums, strict=True)]
+        if self.is_blocked:
+            for place, value in finished:
+                place.store(self.sums, place.load(self.sums) + value)
+        elif cost(self.nest.nodes) + len(self.nest.arguments) - 2 <= _UNROLLED_EPILOGUE:
+            for place, value in finished:
+                store_all([Evaluator(place, {self.product: value})], self.nest.stores)
+        else:
+            for place, value in finished:
+                place.store(self.sums, value)
+            self._epilogue_from_memory({**rows, self.vector: width}, corner)
+
+    def _prefetch(self, results: Sequence[Cursor]) -> None:
+        """Fetch what the epilogue will touch while the sums run. Hardware misses such patterns."""
+        for access in self.nest.arguments:
+            size = access.footprint(self.sizes) * access.buffer.dtype.itemsize
+            if (
+                size >= _SMALLEST_PREFETCHED
+                and not access.jump
+                and access not in (self.left, self.right)
+            ):
+                lines = {place.addresses[access][1] // CACHE_LINE: place for place in results}
+                for place in lines.values():
+                    place.prefetch(access, for_writing=access in self.nest.writes)
+
+
+def _nested(
+    cursor: Cursor, axes: Shape, sizes: Shape, steps: Shape
+) -> Iterator[tuple[Cursor, dict[int, int]]]:
+    """Loops over blocks of `steps` along `axes`. Yields for each shape that a block has."""
+    if not axes:
+        yield cursor, {}
+        return
+    for outer, length in cursor.blocks(axes[0], sizes[axes[0]], steps[0]):
+        for inner, lengths in _nested(outer, axes[1:], sizes, steps[1:]):
+            yield inner, {axes[0]: length, **lengths}

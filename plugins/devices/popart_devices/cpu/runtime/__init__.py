@@ -1,0 +1,1 @@
+"""Running compiled programs: memory, the instruction table and the thread pool."""

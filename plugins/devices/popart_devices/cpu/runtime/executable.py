@@ -1,0 +1,64 @@
+"""Runs a table: one native call, with the GIL released, unless the program calls the host."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from popart.plugin import BOOL, Executable, NDArray, Shape
+from popart_devices.cpu.expressions import Buffer
+from popart_devices.cpu.nests import Check, HostCall
+from popart_devices.cpu.runtime._pool import ffi, lib
+from popart_devices.cpu.runtime.memory import aligned
+from popart_devices.cpu.runtime.table import ARENA_SLOT, FIRST_ARGUMENT_SLOT, Table
+
+
+@dataclass
+class Arena:
+    """The temporaries of all of a session's programs, of which only one runs at a time."""
+
+    size: int = 0
+    memory: Any = ffi.NULL
+
+    def reserve(self, size: int) -> None:
+        if size > self.size:
+            self.memory, self.size = ffi.from_buffer(aligned((size,), BOOL)), size
+
+
+class NativeExecutable(Executable):
+    def __init__(self, table: Table, arena: Arena) -> None:
+        arena.reserve(table.arena_bytes)
+        self.table, self._arena = table, arena
+        self._words = ffi.new("int64_t[]", table.words)
+        self._slots = ffi.new("char *[]", table.slot_count)
+
+    def run(self, inputs: Sequence[NDArray], anchors: Sequence[NDArray]) -> None:
+        slots, stops = self._slots, self.table.stops
+        slots[ARENA_SLOT] = self._arena.memory
+        for slot, array in enumerate((*inputs, *anchors), FIRST_ARGUMENT_SLOT):
+            slots[slot] = ffi.from_buffer(array)
+        position = lib.popart_run(self._words, self.table.start, slots)
+        while position in stops:
+            self._serve(stops[position])
+            position = lib.popart_run(self._words, position + 1, slots)
+
+    def _view(self, buffer: Buffer, shape: Shape, offset: int = 0) -> NDArray:
+        slot, distance = self.table.address(buffer, offset)
+        size = int(np.prod(shape)) * buffer.dtype.itemsize
+        start = ffi.cast("char *", int(ffi.cast("uintptr_t", self._slots[slot])) + distance)
+        return np.frombuffer(ffi.buffer(start, size), buffer.dtype).reshape(shape)
+
+    def _serve(self, stop: Check | HostCall) -> None:
+        equation = stop.equation
+        if isinstance(stop, Check):
+            # Evaluating a check that has failed raises its error.
+            equation.evaluate(
+                [self._view(x.buffer, (), x.offset) for x in (stop.failed, stop.witness)]
+            )
+            raise AssertionError("the device stopped at a check that holds")
+        operands = map(self._view, stop.inputs, [var.shape for var in equation.inputs])
+        for buffer, result in zip(stop.outputs, equation.evaluate(list(operands)), strict=True):
+            self._view(buffer, result.shape)[...] = result

@@ -1,0 +1,1 @@
+"""From loop nests to the kernels, tasks and addresses of a run."""

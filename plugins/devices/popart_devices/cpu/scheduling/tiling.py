@@ -1,0 +1,164 @@
+"""Cuts a nest into tiles: to share it among threads, and to keep long sums accurate."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import product
+from math import ceil, prod
+from typing import NamedTuple
+
+from popart import primitives as p
+from popart.plugin import Shape
+from popart_devices.cpu.expressions import (
+    Access,
+    Buffer,
+    Expression,
+    cost,
+    expression,
+    load,
+    rewrite,
+)
+from popart_devices.cpu.lowering.tensors import dense_strides
+from popart_devices.cpu.nests import Nest, Store
+from popart_devices.cpu.target import Target
+
+# Handing work to another thread, and the cache misses that follow, cost about this many cycles.
+_HANDOVER_CYCLES = 3000
+_BYTES_PER_CYCLE = 32
+# The most terms that one lane adds up in sequence. Rounding errors grow with it.
+_LONGEST_SUM = 2048
+
+
+class Tile(NamedTuple):
+    starts: Shape
+    sizes: Shape
+
+
+@dataclass(frozen=True)
+class Tiled:
+    nest: Nest
+    steps: Shape
+    partials: frozenset[Buffer] = frozenset()
+    """Buffers with one layer for each tile along the reduced axes."""
+
+    def tiles(self) -> Iterator[Tile]:
+        extents = list(zip(self.nest.sizes, self.steps, strict=True))
+        for starts in product(*(range(0, size, step) for size, step in extents)):
+            sizes = (min(step, size - at) for at, (size, step) in zip(starts, extents, strict=True))
+            yield Tile(starts, tuple(sizes))
+
+    def accesses(self, tile: Tile) -> list[Access]:
+        """The nest's arguments, moved to the tile's corner."""
+        layer, layers = 0, 1
+        for axis in sorted(self.nest.reduced):
+            count = ceil(self.nest.sizes[axis] / self.steps[axis])
+            layer, layers = layer * count + tile.starts[axis] // self.steps[axis], layers * count
+        moved = []
+        for access in self.nest.arguments:
+            offset = access.offset + sum(map(int.__mul__, tile.starts, access.strides))
+            if access.buffer in self.partials:
+                offset += layer * access.buffer.size // layers
+            moved.append(access._replace(offset=offset))
+        return moved
+
+
+def cycles(nest: Nest, sizes: Shape, target: Target) -> tuple[float, float]:
+    """A rough time for one tile: its arithmetic, and its traffic with memory."""
+    vectors = float(prod(sizes))
+    if nest.vector is not None:
+        vectors *= ceil(sizes[nest.vector] / target.lanes(nest.widest)) / sizes[nest.vector]
+    each = (cost(nest.nodes) + len(nest.arguments)) / 2
+    if nest.product:
+        each = 0.5 + each / prod(sizes[axis] for axis in nest.reduced)
+    touched = sum(x.footprint(sizes) * x.buffer.dtype.itemsize for x in (*nest.reads, *nest.writes))
+    return vectors * each, touched / _BYTES_PER_CYCLE
+
+
+def _prime_factors(number: int) -> list[int]:
+    factors, factor = [], 2
+    while number > 1:
+        while number % factor == 0:
+            factors.append(factor)
+            number //= factor
+        factor += 1
+    return factors[::-1]
+
+
+def _shortened(nest: Nest, steps: Shape, axis: int, parts: int, target: Target) -> Shape:
+    unit = target.lanes(nest.widest) if axis == nest.vector else 1
+    step = min(steps[axis], ceil(steps[axis] / unit / parts) * unit)
+    return (*steps[:axis], step, *steps[axis + 1 :])
+
+
+def _share(nest: Nest, threads: int, target: Target) -> Shape:
+    """The tile that lets `threads` finish soonest."""
+    results = sum(x.footprint(nest.sizes) for x in nest.writes if not nest.is_inner(x))
+
+    def time(steps: Shape, axis: int) -> float:
+        arithmetic, traffic = cycles(nest, steps, target)
+        # Cutting the outermost axis leaves each thread the rows that it had in the last kernel.
+        traffic *= 1.5 if axis else 1
+        layers = prod(ceil(nest.sizes[each] / steps[each]) for each in nest.reduced)
+        combining = _HANDOVER_CYCLES / 4 + results * 16 / _BYTES_PER_CYCLE if layers > 1 else 0
+        return arithmetic + traffic + combining
+
+    steps = nest.sizes
+    worthwhile = int(sum(cycles(nest, steps, target)) // _HANDOVER_CYCLES)
+    for parts in _prime_factors(min(threads, worthwhile)):
+        free = [axis for axis in range(len(steps)) if axis not in nest.serial]
+        options = [(_shortened(nest, steps, axis, parts, target), axis) for axis in free]
+        if options := [option for option in options if option[0] != steps]:
+            steps, _ = min(options, key=lambda option: time(*option))
+    return steps
+
+
+def _bound_sums(nest: Nest, steps: Shape, target: Target) -> Shape:
+    if any(x.kind == "reduce" and x.primitive is p.ADD for x in nest.nodes):
+        lanes = target.lanes(nest.widest) if nest.vector in nest.reduced else 1
+        for axis in sorted(nest.reduced):
+            parts = ceil(prod(steps[each] for each in nest.reduced) / lanes / _LONGEST_SUM)
+            steps = _shortened(nest, steps, axis, parts, target)
+    return steps
+
+
+def tile(nest: Nest, threads: int, target: Target) -> list[Tiled]:
+    """More than one comes back if reduced axes are cut: the later ones combine partial results."""
+    steps = _bound_sums(nest, _share(nest, threads, target), target)
+    layers = prod(ceil(nest.sizes[axis] / steps[axis]) for axis in nest.reduced)
+    if layers == 1:
+        return [Tiled(nest, steps)]
+    kept = [axis for axis in range(len(steps)) if axis not in nest.reduced]
+    kept.sort(key=lambda axis: axis == nest.vector)
+    size, strides = prod(nest.sizes[axis] for axis in kept), dense_strides(nest.sizes, kept)
+    partials = {
+        node: Access(Buffer(node.dtype, layers * size), 0, strides)
+        for node in nest.nodes
+        if node.kind in ("reduce", "product")
+    }
+    inner = [store for store in nest.stores if nest.is_inner(store.access)]
+    first = replace(nest, stores=(*inner, *(Store(to, node) for node, to in partials.items())))
+    outer = tuple(store for store in nest.stores if store not in inner)
+    tiled = [Tiled(first, steps, frozenset(access.buffer for access in partials.values()))]
+    if not outer:
+        return tiled
+
+    # The second nest has one reduced axis, in front, which runs over the layers.
+    axes = [(None, 0), *((axis, 1) for axis in kept)]
+
+    def from_partials(node: Expression) -> Expression | Access | None:
+        if node not in partials:
+            return node.access and node.access.remap(axes)
+        layered = partials[node]._replace(strides=(size, *(strides[axis] for axis in kept)))
+        return expression("reduce", node.dtype, [load(layered)], node.primitive or p.ADD)
+
+    values = rewrite([store.value for store in outer], from_partials)
+    second = Nest(
+        (layers, *(nest.sizes[axis] for axis in kept)),
+        tuple(Store(x.access.remap(axes), value) for x, value in zip(outer, values, strict=True)),
+        vector=len(kept),
+        reduced=frozenset([0]),
+        serial=frozenset([0]),
+        origins=nest.origins,
+    )
+    return tiled + tile(second.simplified(), threads, target)

@@ -1,0 +1,3 @@
+from setuptools import setup
+
+setup(cffi_modules=["plugins/devices/popart_devices/cpu/runtime/build_pool.py:ffi"])
