@@ -1,6 +1,7 @@
 # What `popart.<name>` resolves to: core's API, and what the built-in plugins export.
 
 from popart.api import *  # noqa: F403
+from popart_devices.cpu.profile import KernelProfile as KernelProfile
 from popart_optimizers.adam import Adam as Adam
 from popart_optimizers.adam import AdamMode as AdamMode
 from popart_optimizers.adam import WeightDecayMode as WeightDecayMode

@@ -270,6 +270,7 @@ _RULES: dict[p.Primitive, Callable[..., Any]] = {
     p.OVERLAP_ADD: lambda dy, y, x, shape, **spacing: f.windows(dy, x.shape[y.ndim :], **spacing),
     p.REDUCE: _reduce,
     p.SCAN: _scan,
+    p.BARRIER: lambda dy, y, x, after, tag: (dy, None),
     p.CONTRACT: _contract,
     p.CONVOLVE: lambda dy, y, x, w, geometry: (
         f.convolve_transposed(dy, w, geometry),

@@ -9,7 +9,7 @@ from popart.primitives.contractions import (
     Convolution,
     identity_of,
 )
-from popart.primitives.control import CHECK, CUSTOM_GRADIENT, HOST_CALL, LOOP
+from popart.primitives.control import BARRIER, CHECK, CUSTOM_GRADIENT, HOST_CALL, LOOP
 from popart.primitives.elementwise import (
     ABSOLUTE,
     ADD,
@@ -63,6 +63,7 @@ __all__ = [
     "AND",
     "ARGSORT",
     "ATAN2",
+    "BARRIER",
     "BROADCAST",
     "CEIL",
     "CHECK",

@@ -81,6 +81,10 @@ def _host_call(
 
 HOST_CALL = Primitive("host_call", lambda *_, function, results: list(results), _host_call)
 
+# Its first operand as a new variable: work that is repeated on it is not shared with the original,
+# and does not start before the second operand exists. `tag` keeps two barriers apart.
+BARRIER = Primitive("barrier", lambda x, after, tag: x, lambda x, after, tag: x)
+
 # Stands for `body`, differentiated by `gradient`. Like STOP_GRADIENT, no device ever sees it.
 CUSTOM_GRADIENT = Primitive(
     "custom_gradient",

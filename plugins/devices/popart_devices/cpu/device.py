@@ -35,6 +35,11 @@ class CpuDevice(Device):
         self._orders: dict[str, Shape] = {}
         self._arena = Arena()
 
+    @property
+    def temporary_bytes(self) -> int:
+        """The memory planned for activations and other temporaries of the largest program."""
+        return self._arena.size
+
     def write(self, name: str, value: NDArray) -> None:
         if name in self._state:
             self._state[name][...] = value

@@ -38,6 +38,8 @@ class Nest:
     """Axes along which stores may collide, so that they run in order."""
     overwrites: bool = False
     """Whether it writes elements that an earlier statement wrote."""
+    pinned: bool = False
+    """Whether it has to stay where the program put it."""
     origins: tuple[str, ...] = ()
 
     @cached_property
@@ -90,6 +92,12 @@ class Nest:
     @property
     def points(self) -> int:
         return prod(self.sizes)
+
+    def traffic(self, sizes: Shape) -> int:
+        """The bytes that a tile of these sizes reads and writes."""
+        return sum(
+            x.footprint(sizes) * x.buffer.dtype.itemsize for x in (*self.reads, *self.writes)
+        )
 
     def is_inner(self, access: Access) -> bool:
         return any(access.strides[axis] for axis in self.reduced)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from math import prod
 from typing import Any
 
@@ -15,7 +16,7 @@ from popart_devices.cpu.lowering.blocks import Block, positions, uniform
 from popart_devices.cpu.lowering.pieces import Piece, Pieces
 from popart_devices.cpu.lowering.tensors import Tensor, dense
 from popart_devices.cpu.lowering.wishes import Wish
-from popart_devices.cpu.nests import Check, HostCall, Loop
+from popart_devices.cpu.nests import Check, HostCall, Loop, Nest
 from popart_devices.cpu.runtime.memory import laid_out
 
 # A tensor with several consumers is computed again by each if it takes no more than this many
@@ -234,6 +235,17 @@ class Lowering:
     def _scan(self, equation: p.Equation, x: p.Var, *, combine: p.Primitive, axis: int) -> Tensor:
         return indexing.scan(self.block, self.tensor(x), combine, axis)
 
+    def _barrier(self, equation: p.Equation, x: p.Var, after: p.Var, *, tag: int) -> Tensor:
+        """A copy that stays here. What reads it cannot move up to join the original's readers."""
+        tensor = self.stored(x)
+        if tensor.access.buffer.storage is not Storage.TEMPORARY:
+            return tensor
+        copy = self.block.store(tensor)
+        nest = self.block.statements.pop()
+        assert isinstance(nest, Nest)
+        self.block.statements.append(replace(nest, pinned=True))
+        return copy
+
     def _overlap_add(self, equation: p.Equation, x: p.Var, **geometry: Shape) -> Tensor:
         return indexing.overlap_add(self.block, self.tensor(x), **geometry)
 
@@ -315,6 +327,7 @@ _RULES: dict[p.Primitive, Callable[..., Tensor | Pieces]] = {
     p.CONTRACT: Lowering._contract,
     p.GATHER: Lowering._gather,
     p.SCATTER: Lowering._scatter,
+    p.BARRIER: Lowering._barrier,
     p.SCAN: Lowering._scan,
     p.OVERLAP_ADD: Lowering._overlap_add,
 }
@@ -339,7 +352,7 @@ def _is_native_type(dtype: DType) -> bool:
 def _is_native(equation: p.Equation) -> bool:
     """Whether there is generated code for it. NumPy serves the rest: rare types, opaque kernels."""
     primitive, dtypes = equation.primitive, {x.dtype for x in (*equation.inputs, *equation.outputs)}
-    if primitive in _MOVING:
+    if primitive in _MOVING or primitive is p.BARRIER:
         return True
     if not all(map(_is_native_type, dtypes)):
         return False

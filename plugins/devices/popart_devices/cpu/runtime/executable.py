@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +29,18 @@ class Arena:
             self.memory, self.size = ffi.from_buffer(aligned((size,), BOOL)), size
 
 
+class Recording(dict[Table, tuple[int, Any]]):
+    """For each table: how often it has run, and the timings that the pool has added up."""
+
+    def timings_for(self, table: Table) -> Any:
+        runs, timings = self.get(table) or (0, ffi.new("int64_t[]", len(table.words)))
+        self[table] = runs + 1, timings
+        return timings
+
+
+recording: ContextVar[Recording | None] = ContextVar("recording", default=None)
+
+
 class NativeExecutable(Executable):
     def __init__(self, table: Table, arena: Arena) -> None:
         arena.reserve(table.arena_bytes)
@@ -40,10 +53,12 @@ class NativeExecutable(Executable):
         slots[ARENA_SLOT] = self._arena.memory
         for slot, array in enumerate((*inputs, *anchors), FIRST_ARGUMENT_SLOT):
             slots[slot] = ffi.from_buffer(array)
-        position = lib.popart_run(self._words, self.table.start, slots)
+        recorded = recording.get()
+        timings = ffi.NULL if recorded is None else recorded.timings_for(self.table)
+        position = lib.popart_run(self._words, self.table.start, slots, timings)
         while position in stops:
             self._serve(stops[position])
-            position = lib.popart_run(self._words, position + 1, slots)
+            position = lib.popart_run(self._words, position + 1, slots, timings)
 
     def _view(self, buffer: Buffer, shape: Shape, offset: int = 0) -> NDArray:
         slot, distance = self.table.address(buffer, offset)

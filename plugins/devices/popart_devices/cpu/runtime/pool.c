@@ -21,8 +21,14 @@ static const int64_t started;
 #define STARTED (&started)
 
 typedef struct {
-    _Alignas(128) _Atomic(const int64_t *) task; /* IDLE, STARTED, or a task on offer */
+    const int64_t *table;
     char **slots;
+    int64_t *timings;
+} Run;
+
+typedef struct {
+    _Alignas(128) _Atomic(const int64_t *) task; /* IDLE, STARTED, or a task on offer */
+    Run run;
     atomic_bool asleep;
     pthread_mutex_t mutex;
     pthread_cond_t wake;
@@ -37,11 +43,22 @@ static char *address(char **slots, const int64_t *words) {
     return (char *)((uintptr_t)slots[words[0]] + (uintptr_t)words[1]);
 }
 
-static void run_task(const int64_t *call, char **slots) {
+static int64_t now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec * INT64_C(1000000000) + time.tv_nsec;
+}
+
+static void run_task(const int64_t *call, const Run *run) {
     char *arguments[POPART_MOST_ARGUMENTS];
     for (; call[0]; call += 2 + 2 * call[1]) {
-        for (int64_t i = 0; i < call[1]; i++) arguments[i] = address(slots, call + 2 + 2 * i);
+        for (int64_t i = 0; i < call[1]; i++) arguments[i] = address(run->slots, call + 2 + 2 * i);
+        int64_t start = run->timings ? now() : 0;
         ((void (*)(char **))call[0])(arguments);
+        if (run->timings) {
+            run->timings[call - run->table] += now() - start;
+            run->timings[call - run->table + 1] += 1;
+        }
     }
 }
 
@@ -54,12 +71,6 @@ static bool relax(unsigned turn) {
     __asm__ volatile("yield");
 #endif
     return false;
-}
-
-static int64_t now(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return time.tv_sec * INT64_C(1000000000) + time.tv_nsec;
 }
 
 static const int64_t *wait_for_offer(Worker *worker) {
@@ -84,7 +95,7 @@ static void *work(void *argument) {
     for (;;) {
         const int64_t *task = wait_for_offer(worker);
         if (atomic_compare_exchange_strong(&worker->task, &task, STARTED)) {
-            run_task(task, worker->slots);
+            run_task(task, &worker->run);
             atomic_store_explicit(&worker->task, IDLE, memory_order_release);
         }
     }
@@ -117,13 +128,13 @@ static void hire(int64_t wanted) {
     pthread_sigmask(SIG_SETMASK, &previous, NULL);
 }
 
-static void run_stage(const int64_t *table, const int64_t *tasks, int64_t count, char **slots,
-                      bool has_pool) {
+static void run_stage(const Run *run, const int64_t *tasks, int64_t count, bool has_pool) {
+    const int64_t *table = run->table;
     if (has_pool && worker_count < count - 1) hire(count - 1);
     int64_t offered = !has_pool ? 0 : count - 1 < worker_count ? count - 1 : worker_count;
     for (int64_t i = 0; i < offered; i++) {
         Worker *worker = &workers[i];
-        worker->slots = slots;
+        worker->run = *run;
         atomic_store(&worker->task, table + tasks[i + 1]);
         if (atomic_load(&worker->asleep)) {
             pthread_mutex_lock(&worker->mutex);
@@ -131,24 +142,25 @@ static void run_stage(const int64_t *table, const int64_t *tasks, int64_t count,
             pthread_mutex_unlock(&worker->mutex);
         }
     }
-    run_task(table + tasks[0], slots);
+    run_task(table + tasks[0], run);
     for (int64_t i = 0; i < count - 1; i++) {
         const int64_t *task = table + tasks[i + 1];
         if (i >= offered || atomic_compare_exchange_strong(&workers[i].task, &task, IDLE))
-            run_task(task, slots);
+            run_task(task, run);
     }
     for (int64_t i = 0; i < offered; i++)
         for (unsigned turn = 1; atomic_load(&workers[i].task) != IDLE; turn++) relax(turn);
 }
 
-int64_t popart_run(const int64_t *table, int64_t position, char **slots) {
+int64_t popart_run(const int64_t *table, int64_t position, char **slots, int64_t *timings) {
+    const Run run = {table, slots, timings};
     pthread_once(&once, watch_forks);
     /* While another thread's run has the pool, this one does all of its own tasks. */
     bool has_pool = !atomic_flag_test_and_set(&in_use);
     for (;;) {
         const int64_t *words = table + position;
         if (words[0] == POPART_STAGE) {
-            run_stage(table, words + 2, words[1], slots, has_pool);
+            run_stage(&run, words + 2, words[1], has_pool);
             position += 2 + words[1];
         } else if (words[0] == POPART_POINT) {
             slots[words[1]] = address(slots, words + 2);

@@ -18,5 +18,7 @@ enum { POPART_STAGE, POPART_POINT, POPART_AGAIN, POPART_UNLESS, POPART_CHECK, PO
 enum { POPART_MOST_THREADS = 256, POPART_MOST_ARGUMENTS = 192 };
 
 /* Starts at `position`, and returns the position of the instruction that ended the run.
- * The results do not depend on how many threads are free to help. */
-int64_t popart_run(const int64_t *table, int64_t position, char **slots);
+ * The results do not depend on how many threads are free to help.
+ * `timings` is NULL, or as long as the table: each call then adds its nanoseconds at its own
+ * position, and 1 at the next. */
+int64_t popart_run(const int64_t *table, int64_t position, char **slots, int64_t *timings);

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from popart_devices.cpu.codegen.compiler import Library
 from popart_devices.cpu.expressions import POSITIONS, Buffer
-from popart_devices.cpu.nests import Check, HostCall
+from popart_devices.cpu.nests import Check, HostCall, Nest
 from popart_devices.cpu.runtime._pool import lib
 from popart_devices.cpu.scheduling.arena import padded, place
 from popart_devices.cpu.scheduling.stages import Instruction, Repeat, Stage, calls_in
@@ -23,7 +23,7 @@ class Table:
         library: Library,
         threads: int,
     ) -> None:
-        self._library = library
+        self._library, self.threads = library, threads
         self._offsets, self._scratch_start = place(instructions)
         self._scratch_bytes = padded(
             max((x.kernel.scratch_bytes for x in calls_in(instructions)), default=0)
@@ -36,6 +36,8 @@ class Table:
         """Buffers whose addresses are in the table, and which so have to outlive it."""
         self.stops: dict[int, Check | HostCall] = {}
         """Why the run returns at each position where it can, other than the end."""
+        self.calls: list[tuple[int, int, Nest]] = []
+        """The position, the task and the nest of each call."""
         self.words: list[int] = []
         self._code: list[int] = []
         self._jumps: list[int] = []
@@ -83,6 +85,7 @@ class Table:
         for number, task in enumerate(stage.tasks):
             positions.append(len(self.words))
             for kernel, arguments in task:
+                self.calls.append((len(self.words), number, kernel.nest))
                 self.words += [self._library.address(kernel), len(arguments) + 1]
                 for access in arguments:
                     self.words += self.address(access.buffer, access.offset)

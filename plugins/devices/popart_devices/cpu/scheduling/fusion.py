@@ -49,9 +49,10 @@ class _Scheduler:
         if may_fail:
             needed.update(self._checks[-1:])
 
-        group = self._merged(statement, needed) if isinstance(statement, Nest) else None
+        movable = statement if isinstance(statement, Nest) and not statement.pinned else None
+        group = movable and self._merged(movable, needed)
         if group is None:
-            early = isinstance(statement, Nest) and _is_best_done_early(statement)
+            early = movable and _is_best_done_early(movable)
             group = _Group(statement, self._after(needed) if early else (next(self._clock),))
             self.groups.append(group)
         for earlier in needed - {group}:

@@ -71,8 +71,7 @@ def cycles(nest: Nest, sizes: Shape, target: Target) -> tuple[float, float]:
     each = (cost(nest.nodes) + len(nest.arguments)) / 2
     if nest.product:
         each = 0.5 + each / prod(sizes[axis] for axis in nest.reduced)
-    touched = sum(x.footprint(sizes) * x.buffer.dtype.itemsize for x in (*nest.reads, *nest.writes))
-    return vectors * each, touched / _BYTES_PER_CYCLE
+    return vectors * each, nest.traffic(sizes) / _BYTES_PER_CYCLE
 
 
 def _prime_factors(number: int) -> list[int]:
