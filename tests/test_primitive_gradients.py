@@ -39,6 +39,24 @@ def nested_loops(x, scale):
     return xp.loop(outer, [scale], [x])[0][0]
 
 
+def guarded_loop(start, items):
+    def body(carried, item):
+        _, count, state = carried
+        state = xp.sin(state * item[0])
+        return [count < 1, count + 1, state], [state * item[0]]
+
+    last, stacks = xp.loop(body, [xp.asarray(True), xp.asarray(0), start], [items], guarded=True)
+    return stacks[0] + last[2]
+
+
+def branching(threshold):
+    # The logarithm is NaN unless the branch is taken.
+    def function(x, y):
+        return xp.branch(x.min() > threshold, lambda: [xp.log(x - threshold) * y], [x + y])[0]
+
+    return function, (3,), (3,)
+
+
 @op("Cube", domain="test")
 def cube(x: xp.Array) -> xp.Array:
     return xp.stop_gradient(x) ** 3
@@ -80,6 +98,12 @@ CASES = {
     "loop": recurrence(reverse=False),
     "reverse_loop": recurrence(reverse=True),
     "nested_loops": (nested_loops, (2, 3), ()),
+    "guarded_loop": (guarded_loop, (2,), (4, 2)),
+    "barrier": (lambda x, y: xp.bind(p.BARRIER, x * y, y, tag=0), (3,), (3,)),
+    "branch_taken": branching(0),
+    "branch_skipped": branching(9),
+    "cumsum": (lambda x: xp.cumsum(x, 1), (2, 4, 2)),
+    "cumprod": (lambda x: xp.cumprod(x, 0), (4, 2)),
     "hand_written": (lambda x: cube(xp.sin(x)), (3,)),
     "hand_written_in_a_loop": (
         lambda x: xp.loop(lambda c, _: ([cube(xp.sin(c[0]))], []), [x], length=2)[0][0],
@@ -131,7 +155,7 @@ def test_every_primitive_with_a_derivative_has_a_case():
     }
     known = {each.name for each in vars(p).values() if isinstance(each, p.Primitive)}
     discrete = "equal not_equal less less_equal and or xor not shift_left shift_right iota check"
-    assert known - used <= {*discrete.split(), "stop_gradient", "host_call"}
+    assert known - used <= {*discrete.split(), "argsort", "stop_gradient", "host_call"}
 
 
 @pytest.mark.parametrize(
@@ -144,6 +168,7 @@ def test_every_primitive_with_a_derivative_has_a_case():
         (lambda x: xp.minimum(x, 1), [0, 1, 2], [1, 0.5, 0]),
         (lambda x: x.prod(), [2, 0, 3], [0, 6, 0]),
         (lambda x: x.prod(), [0, 0, 3], [0, 0, 0]),
+        (lambda x: xp.cumprod(x, 0), [2, 0, 3, 0, 5], [1, 8, 0, 0, 0]),
         (lambda x: x[:1] ** x[1:], [0, 0], [0, 0]),
         (lambda x: x * xp.stop_gradient(x), [2, 3], [2, 3]),
         (lambda x: x[:0], [2, 3], [0, 0]),
