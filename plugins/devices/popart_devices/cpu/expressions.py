@@ -81,6 +81,19 @@ class Access(NamedTuple):
         moving = [(size, abs(step)) for size, step in zip(sizes, self.strides, strict=True) if step]
         return min(prod(size for size, _ in moving), 1 + sum((n - 1) * step for n, step in moving))
 
+    def rows(self, sizes: Shape) -> tuple[int, int] | None:
+        """The axis that steps through the buffer in separate rows, and the span of all of them.
+
+        Nests that cut such axes of one span into equal shares each touch the same part of it.
+        """
+        moving = [axis for axis, size in enumerate(sizes) if size > 1 and self.strides[axis]]
+        axis = max(moving, key=self.strides.__getitem__, default=None)
+        if axis is None or self.jump:
+            return None
+        low, high = self.extent((*sizes[:axis], 1, *sizes[axis + 1 :]))
+        stride = self.strides[axis]
+        return (axis, stride * sizes[axis]) if low >= 0 and high <= stride else None
+
     def extent(self, sizes: Shape) -> tuple[int, int]:
         """The half-open range of offsets that a nest of these sizes stays in."""
         if self.jump:
@@ -184,7 +197,7 @@ def remap(roots: Sequence[Expression], axes: AxisMap, starts: Shape = ()) -> lis
 
 
 _COSTS = {
-    **dict.fromkeys([p.DIVIDE, p.SQRT], 8),
+    **dict.fromkeys([p.DIVIDE, p.SQRT], 4),
     **dict.fromkeys([p.EXP, p.EXPM1, p.LOG, p.LOG1P, p.TANH, p.LOGISTIC, p.ERF], 24),
     **dict.fromkeys([p.POWER, p.SIN, p.COS, p.ATAN2, p.REMAINDER], 600),
 }

@@ -74,6 +74,12 @@ class Nest:
         return next((node for node in self.nodes if node.kind == "product"), None)
 
     @cached_property
+    def factors(self) -> list[Access]:
+        """The product's operand that gives a tile its rows, and the one that gives its columns."""
+        assert self.product is not None
+        return [operand.access for operand in self.product.operands if operand.access]
+
+    @cached_property
     def transposed_axis(self) -> int | None:
         """If it is only a copy that turns a matrix, the axis along which it reads."""
         if self.vector is None or self.reduced or len(self.stores) > 1 or self.serial:
@@ -92,6 +98,12 @@ class Nest:
     @property
     def points(self) -> int:
         return prod(self.sizes)
+
+    @property
+    def result_bytes(self) -> int:
+        """The size of what it reduces to."""
+        kept = prod(size for axis, size in enumerate(self.sizes) if axis not in self.reduced)
+        return kept * sum(x.dtype.itemsize for x in self.nodes if x.kind in ("reduce", "product"))
 
     def traffic(self, sizes: Shape) -> int:
         """The bytes that a tile of these sizes reads and writes."""

@@ -9,7 +9,6 @@ from itertools import product
 from math import ceil, prod
 
 from popart.plugin import Shape
-from popart_devices.cpu.expressions import Access
 from popart_devices.cpu.nests import Nest
 from popart_devices.cpu.target import CACHE_LINE, Target
 
@@ -39,18 +38,9 @@ class Blocking:
     """Whether each panel is first copied into scratch memory, in the order it is read."""
 
 
-def operands_of(nest: Nest) -> tuple[Access, Access]:
-    """The operand that gives a tile its rows, and the one that gives it its columns."""
-    assert nest.product is not None
-    rows, columns = (operand.access for operand in nest.product.operands)
-    assert rows is not None
-    assert columns is not None
-    return rows, columns
-
-
 def choose_blocking(nest: Nest, sizes: Shape, lanes: int, target: Target) -> Blocking:
     assert nest.vector is not None
-    left, right = operands_of(nest)
+    left, right = nest.factors
     item = right.buffer.dtype.itemsize
     wide = [axis for axis, size in enumerate(sizes) if size > 1 and axis != nest.vector]
     wide.sort(key=lambda axis: -abs(left.strides[axis]))
@@ -109,7 +99,7 @@ def _register_tile(
             across, down = kind[0][0], prod(size for size, _ in kind[1:])
             loads = across + down * (across if loads_vectors else 1)
             # Two multiply-adds or two loads start in a cycle, and a multiply-add takes four.
-            step = max(across * down / 2, loads / 2, 4) + 0.04 * loads + 0.1 * across + 0.3
+            step = max(across * down / 2, loads / 2, 4) + 0.05 * loads + 0.02 * across + 0.3
             total += step * prod(times for _, times in kind)
         places = product(
             *(range(0, t * stride, stride or 1) for (_, stride), t in zip(rows, tile, strict=True))

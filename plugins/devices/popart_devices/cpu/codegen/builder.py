@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import count
 from typing import TypeAlias
@@ -122,17 +123,35 @@ class Variable:
 
 
 class Builder:
-    def __init__(self) -> None:
+    """Builds a function of some pointers, which are `%p0`, `%p1` and so on."""
+
+    def __init__(self, attributes: str, pointers: int, caller: Builder | None = None) -> None:
+        self.attributes = attributes
+        self.parameters = [f"%p{number}" for number in range(pointers)]
         self._allocations: list[str] = []
         self._lines: list[str] = []
-        self._declarations: dict[str, None] = {}
+        self._declarations: dict[str, None] = caller._declarations if caller else {}
+        self._helpers: dict[str, str] = caller._helpers if caller else {}
         self._numbers = count()
 
-    def module(self, name: str, attributes: str) -> str:
-        header = f"define void @{name}(ptr %arguments) nounwind {attributes} {{"
+    def _definition(self) -> str:
+        parameters = ", ".join(f"ptr {name}" for name in self.parameters)
+        header = f"({parameters}) nounwind noinline {self.attributes} {{"
+        return "\n".join([header, *self._allocations, *self._lines, "ret void\n}"])
+
+    def module(self, name: str) -> str:
+        helpers = [f"define internal void @{each}{text}" for text, each in self._helpers.items()]
         return "\n".join(
-            [header, *self._allocations, *self._lines, "ret void\n}", *self._declarations]
+            [f"define void @{name}{self._definition()}", *helpers, *self._declarations]
         )
+
+    @contextmanager
+    def outlined(self, pointers: Sequence[str]) -> Iterator[Builder]:
+        """Call a function of `pointers` that is built inside the block. Equal ones are shared."""
+        helper = Builder(self.attributes, len(pointers), self)
+        yield helper
+        name = self._helpers.setdefault(helper._definition(), f"helper{len(self._helpers)}")
+        self.line(f"call void @{name}({', '.join(f'ptr {each}' for each in pointers)})")
 
     def line(self, text: str) -> None:
         self._lines.append(text)

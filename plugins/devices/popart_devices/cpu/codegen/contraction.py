@@ -6,11 +6,11 @@ of one operand, and multiplies them by one element, or one vector, of the other 
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from math import prod
 
-from popart.plugin import Shape
-from popart_devices.cpu.codegen.blocking import Blocking, operands_of
+from popart.plugin import INT64, Shape
+from popart_devices.cpu.codegen.blocking import Blocking
 from popart_devices.cpu.codegen.builder import Value
 from popart_devices.cpu.codegen.cursor import Cursor
 from popart_devices.cpu.codegen.loops import Evaluator, emit_nest, store_all
@@ -23,6 +23,7 @@ from popart_devices.cpu.target import CACHE_LINE
 # An epilogue up to this long is repeated for each register; a longer one is a loop over the tile.
 _UNROLLED_EPILOGUE = 8
 _SMALLEST_PREFETCHED = 32 * 1024
+_PREFETCH_DISTANCE = 8
 
 
 class Contraction:
@@ -33,7 +34,7 @@ class Contraction:
         assert nest.product is not None
         self.nest, self.sizes, self.blocking = nest, sizes, blocking
         self.vector, self.product = nest.vector, nest.product
-        self.left, self.right = operands_of(nest)
+        self.left, self.right = nest.factors
         depth = dict(zip(blocking.summed, blocking.depth, strict=True))
         self.is_blocked = any(size < sizes[axis] for axis, size in depth.items())
         self.panel = self._scratch(depth if blocking.packs else {})
@@ -75,7 +76,12 @@ class Contraction:
         self._emit_over(Nest(self._box(extents), (Store(to, value),), self.vector), at)
 
     def _emit_over(self, nest: Nest, at: Cursor) -> None:
-        emit_nest(nest, nest.sizes, at.only(nest.arguments))
+        # In a function of its own, or LLVM keeps its constants in the registers that a tile needs.
+        with at.builder.outlined([at.pointer(access) for access in nest.arguments]) as builder:
+            addresses = {
+                x: (name, 0) for x, name in zip(nest.arguments, builder.parameters, strict=True)
+            }
+            emit_nest(nest, nest.sizes, Cursor(builder, addresses, at.vector, at.lanes))
 
     def _epilogue_from_memory(self, extents: Mapping[int, int], at: Cursor) -> None:
         values = rewrite(self.nest.roots, lambda x: load(self.sums) if x is self.product else None)
@@ -92,12 +98,17 @@ class Contraction:
             return [vector for row in cursors for vector in row.vectors(width)]
 
         builder, results = corner.builder, places(corner)
-        if not self.is_blocked:
-            self._prefetch(results)
+        steps_taken = builder.variable(builder.constant(0, INT64))
         zero = builder.constant(0, self.product.dtype, corner.lanes)
         sums = [builder.variable(zero) for _ in results]
         right = self.panel if self.blocking.packs else self.right
         for step in corner.only([self.left, right]).sweep(list(depth), self._box(depth)):
+            self._prefetch_rows(step, rows, depth)
+            if rows and not self.is_blocked:
+                self._prefetch_epilogue(
+                    corner, rows, width, prod(depth.values()), steps_taken.get()
+                )
+                steps_taken.set(steps_taken.get() + 1)
             loaded: dict[tuple[Access, tuple[str, int]], Value] = {}
             for place, total in zip(places(step), sums, strict=True):
                 keys = [(access, place.addresses[access]) for access in (right, self.left)]
@@ -118,18 +129,37 @@ class Contraction:
                 place.store(self.sums, value)
             self._epilogue_from_memory({**rows, self.vector: width}, corner)
 
-    def _prefetch(self, results: Sequence[Cursor]) -> None:
-        """Fetch what the epilogue will touch while the sums run. Hardware misses such patterns."""
-        for access in self.nest.arguments:
-            size = access.footprint(self.sizes) * access.buffer.dtype.itemsize
-            if (
-                size >= _SMALLEST_PREFETCHED
-                and not access.jump
-                and access not in (self.left, self.right)
-            ):
-                lines = {place.addresses[access][1] // CACHE_LINE: place for place in results}
-                for place in lines.values():
-                    place.prefetch(access, for_writing=access in self.nest.writes)
+    def _prefetch_rows(self, step: Cursor, rows: dict[int, int], depth: dict[int, int]) -> None:
+        """Where each step reads its rows from a new cache line, fetch that some steps ahead."""
+        inner = next(reversed(depth), None)
+        if inner is None or depth[inner] < 4 * _PREFETCH_DISTANCE:
+            return
+        if abs(self.left.strides[inner]) * self.left.buffer.unit >= 4 * CACHE_LINE:
+            for axis, size in {**rows, inner: _PREFETCH_DISTANCE + 1}.items():
+                step = step.moved(axis, size - 1)
+            step.prefetch(self.left, for_writing=False)
+
+    def _prefetch_epilogue(
+        self, corner: Cursor, rows: dict[int, int], width: int, steps: int, step: Value
+    ) -> None:
+        """Fetch what the epilogue will touch, a vector at each step: a burst would stall the sums."""
+        fetched = [
+            access
+            for access in self.nest.arguments
+            if access not in (self.left, self.right)
+            and access.strides[self.vector] == 1
+            and access.footprint(self.sizes) * access.buffer.unit >= _SMALLEST_PREFETCHED
+            and not access.jump
+        ]
+        if not fetched:
+            return
+        axis, height = next(reversed(rows.items()))
+        column_bits = ((width - 1) // corner.lanes).bit_length()
+        number = step >> max((steps // (height << column_bits)).bit_length() - 1, 0)
+        place = corner.only(fetched).moved(axis, number >> column_bits)
+        place = place.moved(self.vector, (number & (1 << column_bits) - 1) * corner.lanes)
+        for access in fetched:
+            place.prefetch(access, for_writing=access in self.nest.writes)
 
 
 def _nested(

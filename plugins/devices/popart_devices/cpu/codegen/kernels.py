@@ -65,9 +65,12 @@ class Kernel:
         return self._contraction.scratch_bytes if self._contraction else 0
 
     def llvm_ir(self) -> str:
-        builder, arguments = Builder(), self.nest.arguments
+        # Without these, LLVM splits 512-bit vectors in two on some processors that have them.
+        bits = 8 * self.target.vector_bytes
+        builder = Builder(f'"min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"', 1)
+        arguments = self.nest.arguments
         *pointers, scratch = (
-            builder.named(f"load ptr, ptr {builder.offset('%arguments', 8 * number)}")
+            builder.named(f"load ptr, ptr {builder.offset(builder.parameters[0], 8 * number)}")
             for number in range(len(arguments) + 1)
         )
         addresses = {access: (x, 0) for access, x in zip(arguments, pointers, strict=True)}
@@ -76,8 +79,4 @@ class Kernel:
             self._contraction.emit(cursor, scratch)
         else:
             emit_nest(self.nest, self.sizes, cursor)
-        # Without these, LLVM splits 512-bit vectors in two on some processors that have them.
-        bits = 8 * self.target.vector_bytes
-        return builder.module(
-            self.name, f'"min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"'
-        )
+        return builder.module(self.name)

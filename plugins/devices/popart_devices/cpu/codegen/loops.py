@@ -14,6 +14,9 @@ from popart_devices.cpu.codegen.cursor import Cursor
 from popart_devices.cpu.expressions import Expression, cost
 from popart_devices.cpu.nests import Nest, Store
 
+# From this many instructions on, an expression is bound by latency unless it is interleaved.
+_LONG_CHAIN = 24
+
 
 class Evaluator:
     """Computes expressions at one position, each of them once."""
@@ -65,6 +68,10 @@ def emit_nest(nest: Nest, sizes: Shape, cursor: Cursor) -> None:
     # Several vectors at a time hide the latency of accumulating, and the cost of the loop.
     work = cost(nest.nodes) + len(nest.arguments)
     unroll = (4 if work <= 16 else 2 if work <= 40 else 1) if reductions else 2 if work <= 6 else 1
+    if cost(nest.nodes) >= _LONG_CHAIN and cursor.lanes > 1:
+        # LLVM splits a wider vector into independent instructions, which overlap their latencies.
+        factor = next((n for n in (4, 2) if length >= n * cursor.lanes), 1)
+        cursor, unroll = replace(cursor, lanes=factor * cursor.lanes), 1
     step = cursor.lanes * min(unroll, -(-length // cursor.lanes))
 
     def start(count: int) -> list[list[Variable]]:

@@ -1,158 +1,95 @@
-"""Spells convolution and its gradients as contractions of windows, channels last."""
+"""Rewrites a primitive program into the forms that run fastest here."""
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from functools import reduce
-from itertools import product
-from math import gcd
-from typing import NamedTuple
+from typing import Any
+
+import numpy as np
 
 from popart import primitives as p
-from popart.array import Array, bind, pad, record, replay, trace_function, windows, zeros
-from popart.plugin import Shape
+from popart.array import Array, bind, positions, record, replay, trace_function, zeros
+from popart.plugin import INT64, Shape, is_float
+from popart_devices.cpu.lowering import convolution
 
 
 def decompose(program: p.Program) -> p.Program:
     def function(*arguments: Array) -> list[Array]:
-        return list(map(Array, replay(program, [x.var for x in arguments], _rewrite)))
+        return list(map(Array, replay(program, [x.var for x in arguments], _Rewriter().rewrite)))
 
     return p.prune(trace_function(function, [var.type for var in program.inputs]))
 
 
-def _rewrite(equation: p.Equation, operands: Sequence[p.Var]) -> Sequence[p.Var]:
-    parameters = dict(equation.parameters)
-    if equation.primitive is p.LOOP:
-        parameters["body"] = decompose(parameters["body"])
-    elif equation.primitive in _RULES:
-        result = equation.outputs[0]
-        if not all(var.type.size for var in (*operands, result)):
-            return [zeros(*result.type).var]
-        if (found := _RULES[equation.primitive](*map(Array, operands), **parameters)) is not None:
-            return [found.var]
-    return record(equation.primitive, operands, **parameters)
+class _Rewriter:
+    def __init__(self) -> None:
+        self._sources: dict[p.Var, tuple[p.Primitive, Sequence[p.Var]]] = {}
+        self._rules: dict[p.Primitive, Callable[..., Array | None]] = {
+            p.CONVOLVE: convolution.convolve,
+            p.CONVOLVE_INPUT_GRADIENT: convolution.input_gradient,
+            p.CONVOLVE_WEIGHT_GRADIENT: convolution.weight_gradient,
+            p.OVERLAP_ADD: _tiling_windows,
+            p.CONTRACT: self._scaled_product,
+            p.SCATTER: self._sparse_sum,
+        }
+
+    def rewrite(self, equation: p.Equation, operands: Sequence[p.Var]) -> Sequence[p.Var]:
+        primitive, parameters = equation.primitive, dict(equation.parameters)
+        if primitive is p.LOOP:
+            parameters["body"] = decompose(parameters["body"])
+        elif primitive in self._rules:
+            [result] = equation.outputs
+            if all(var.type.size for var in (*operands, result)):
+                found = self._rules[primitive](*map(Array, operands), **parameters)
+                if found is not None:
+                    return [found.var]
+            elif primitive is not p.SCATTER:
+                return [zeros(*result.type).var]
+        results = record(primitive, operands, **parameters)
+        self._sources.update(dict.fromkeys(results, (primitive, operands)))
+        return results
+
+    def _uniform(self, var: p.Var) -> float | None:
+        """The one value that all of a variable's elements are known to have."""
+        primitive, operands = self._sources.get(var, (None, [var]))
+        value = (operands[0] if primitive is p.BROADCAST else var).value
+        if value is None or not is_float(var.dtype) or value.size > p.SMALL_CONSTANT:
+            return None
+        return float(value.flat[0]) if (value == value.flat[0]).all() else None
+
+    def _scaled_product(self, *operands: Array, **labels: Shape) -> Array | None:
+        """A constant factor moves from an operand, where it takes a pass, to the epilogue."""
+        bare, factors = list(operands), []
+        for position, operand in enumerate(operands):
+            primitive, sources = self._sources.get(operand.var, (None, ()))
+            factor = self._uniform(sources[1]) if primitive is p.MULTIPLY else None
+            # Within these bounds the sums overflow or underflow hardly any sooner.
+            if factor and 2**-8 <= abs(factor) <= 2**8:
+                bare[position] = Array(sources[0])
+                factors.append(factor)
+        return bind(p.CONTRACT, *bare, **labels) * float(np.prod(factors)) if factors else None
+
+    def _sparse_sum(self, x: Array, at: Array, updates: Array, **how: Any) -> Array | None:
+        """A few rows added into zeros, as in an embedding's gradient, are never stored densely.
+
+        The sums go to a small table, and each row of the result points into it: at a row of
+        zeros if nothing was added. That lookup fuses with whatever reads the result.
+        """
+        axis = how["axis"]
+        count, rows = at.shape[axis], x.shape[axis]
+        is_sparse = at.size == count and rows >= 4 * count and x.size >= 8 * rows
+        if how["combine"] is not p.ADD or not is_sparse or self._uniform(x.var) != 0:
+            return None
+        none = zeros((rows if i == axis else 1 for i in range(x.ndim)), INT64)
+        numbers = (positions(at, axis) + 1).reshape(at.shape)
+        pointers = bind(p.SCATTER, none, at, numbers, axis=axis, combine=None)
+        table = zeros((count + 1 if i == axis else n for i, n in enumerate(x.shape)), x.dtype)
+        table = bind(p.SCATTER, table, bind(p.GATHER, pointers, at, axis=axis), updates, **how)
+        return bind(p.GATHER, table, pointers, axis=axis)
 
 
-class _Labels(NamedTuple):
-    """The geometry's einsum labels, and the orders that suit the weight and the images."""
-
-    windows: Shape
-    weight: Shape
-    output: Shape
-
-    @property
-    def taps_first(self) -> Shape:
-        group, filter_, channel, *taps = self.weight
-        return (*taps, channel, group, filter_)
-
-    def channels_last(self, labels: Shape) -> Shape:
-        return (labels[0], *self.output[3:], *labels[1:3])
-
-
-def _reorder(x: Array, labels: Shape, wanted: Shape) -> Array:
-    return x.transpose(map(labels.index, wanted))
-
-
-def _input_windows(x: Array, geometry: p.Convolution) -> Array:
-    padded = pad(x, geometry.pads)
-    grouped = padded.reshape(geometry.grouped(padded.shape, 1))
-    return windows(grouped, geometry.kernel, geometry.strides, geometry.dilations)
-
-
-def _taps_first(weight: Array, geometry: p.Convolution) -> Array:
-    labels = _Labels(*geometry.labels)
-    grouped = weight.reshape(geometry.grouped(weight.shape, 0))
-    return _reorder(grouped, labels.weight, labels.taps_first)
-
-
-def _convolve(x: Array, weight: Array, *, geometry: p.Convolution) -> Array:
-    labels = _Labels(*geometry.labels)
-    result = labels.channels_last(labels.output)
-    operands = _input_windows(x, geometry), _taps_first(weight, geometry)
-    y = bind(p.CONTRACT, *operands, left=labels.windows, right=labels.taps_first, result=result)
-    return _reorder(y, result, labels.output).reshape(geometry.output)
-
-
-def _weight_gradient(x: Array, dy: Array, *, geometry: p.Convolution) -> Array:
-    labels = _Labels(*geometry.labels)
-    operands = _input_windows(x, geometry), dy.reshape(geometry.grouped(dy.shape, 1))
-    dw = bind(
-        p.CONTRACT, *operands, left=labels.windows, right=labels.output, result=labels.taps_first
-    )
-    return _reorder(dw, labels.taps_first, labels.weight).reshape(geometry.weight)
-
-
-class _Phase(NamedTuple):
-    """Along one axis, the input positions that are equal modulo the stride.
-
-    They all meet the same `taps` of the kernel, so their gradient is a convolution of stride 1.
-    """
-
-    positions: range
-    taps: range
-    first: int
-    """The output position that the first position meets through the first tap."""
-    dilation: int
-
-    @property
-    def stop(self) -> int:
-        return self.first + len(self.positions) + (len(self.taps) - 1) * self.dilation
-
-
-def _phases(extent: int, kernel: int, stride: int, dilation: int, before: int) -> list[_Phase]:
-    common, phases = gcd(stride, dilation), []
-    for start in range(min(stride, extent)):
-        if met := [tap for tap in range(kernel) if (start + before - tap * dilation) % stride == 0]:
-            taps = range(met[-1], -1, -(stride // common))
-            first = (start + before - met[-1] * dilation) // stride
-            phases.append(_Phase(range(start, extent, stride), taps, first, dilation // common))
-    return phases
-
-
-def _input_gradient(dy: Array, weight: Array, *, geometry: p.Convolution) -> Array:
-    labels = _Labels(*geometry.labels)
-    befores = [before for before, _ in geometry.pads]
-    spatial = geometry.input[2:], geometry.kernel, geometry.strides, geometry.dilations, befores
-    axes = list(map(_phases, *spatial))
-    if not all(axes):
-        return zeros(geometry.input, dy.dtype)
-    margins = [
-        (max(0, *(-each.first for each in phases)), max(0, *(each.stop - size for each in phases)))
-        for phases, size in zip(axes, dy.shape[2:], strict=True)
-    ]
-    padded = pad(dy, margins)
-    padded = padded.reshape(geometry.grouped(padded.shape, 1))
-    weight = _taps_first(weight, geometry)
-    image = labels.windows[: len(labels.output)]
-    left, result = (*labels.output, *labels.weight[3:]), labels.channels_last(image)
-    pieces = []
-    for phases in product(*axes):
-        spans = [
-            slice(x.first + low, x.stop + low) for x, (low, _) in zip(phases, margins, strict=True)
-        ]
-        sizes, dilations = tuple(len(x.taps) for x in phases), tuple(x.dilation for x in phases)
-        seen = windows(padded[(..., *spans)], sizes, (1,) * len(phases), dilations)
-        taps = weight[tuple(slice(x.taps.start, None, x.taps.step) for x in phases)]
-        piece = bind(p.CONTRACT, seen, taps, left=left, right=labels.taps_first, result=result)
-        piece = _reorder(piece, result, image)
-        piece = piece.reshape(geometry.input[:2], piece.shape[3:])
-        starts = tuple(x.positions.start for x in phases)
-        pieces.append(_place(piece, starts, geometry.strides, geometry.input))
-    return reduce(operator.add, pieces)
-
-
-def _place(x: Array, starts: Shape, steps: Shape, shape: Shape) -> Array:
-    """Spread the last axes of `x` out in an array of zeros."""
-    if x.shape == shape:
-        return x
-    leading = x.ndim - len(starts)
-    starts, steps = (0,) * leading + starts, (1,) * leading + steps
-    return bind(p.PAD, x, starts=starts, steps=steps, shape=shape, fill=0)
-
-
-def _overlap_add(x: Array, *, shape: Shape, strides: Shape, dilations: Shape) -> Array | None:
-    """Windows that tile their input are only a view of it."""
+def _tiling_windows(x: Array, *, shape: Shape, strides: Shape, dilations: Shape) -> Array | None:
+    """Adding back windows that do not overlap, and leave no gaps, is only a view of them."""
     rank, sizes = len(strides), x.shape[len(shape) :]
     if sizes != strides or set(dilations) != {1}:
         return None
@@ -160,12 +97,4 @@ def _overlap_add(x: Array, *, shape: Shape, strides: Shape, dilations: Shape) ->
     pairs = [axis for count in range(leading, len(shape)) for axis in (count, count + rank)]
     extents = map(operator.mul, x.shape[leading : len(shape)], sizes)
     tiled = x.transpose(range(leading), pairs).reshape(shape[:leading], extents)
-    return _place(tiled, (0,) * rank, (1,) * rank, shape)
-
-
-_RULES: dict[p.Primitive, Callable[..., Array | None]] = {
-    p.CONVOLVE: _convolve,
-    p.CONVOLVE_INPUT_GRADIENT: _input_gradient,
-    p.CONVOLVE_WEIGHT_GRADIENT: _weight_gradient,
-    p.OVERLAP_ADD: _overlap_add,
-}
+    return convolution.spread(tiled, (0,) * rank, (1,) * rank, shape)

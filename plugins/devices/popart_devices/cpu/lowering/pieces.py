@@ -63,12 +63,12 @@ class Pieces:
         whole = block.allocate(self.fill.dtype, self.shape, order)
         covered = sum(prod(piece.tensor.shape) for piece in self.pieces) == prod(self.shape)
         is_frame = len(self.pieces) == 1 and set(self.pieces[0].steps) == {1}
-        if is_frame:
-            self._fill_frame(block, whole, order)
-        elif not covered:
+        if not (covered or is_frame):
             block.copy(whole, uniform(self.fill, self.shape))
         for piece in self.pieces:
             block.copy(piece.within(whole), piece.tensor, overwrites=not (covered or is_frame))
+        if is_frame:
+            self._fill_frame(block, whole, order)
         return whole
 
     def _fill_frame(self, block: Block, whole: Tensor, order: Shape) -> None:

@@ -57,7 +57,8 @@ def contract(
     lanes = block.target.lanes(dtype)
     choice = None
     if reduced and is_float(dtype):
-        choice = _choose(sizes, reduced, first.access, second.access, preferred, lanes)
+        fixed = [x.access for x in (first, second) if _is_hoisted(block, x)]
+        choice = _choose(sizes, reduced, first.access, second.access, preferred, lanes, fixed)
     if choice is None:
         terms = Tensor(first.dimensions, apply(p.MULTIPLY, first.expression, second.expression))
         total = block.reduce(terms, p.ADD, summed) if reduced else terms
@@ -80,10 +81,12 @@ def _choose(
     second: Access,
     preferred: list[int],
     lanes: int,
+    fixed: list[Access],
 ) -> tuple[int, Access, Access] | None:
     """The vector axis, the operand that gives the rows of a tile and the one for its columns.
 
-    None means that lanes do best along a summed axis, as in a plain reduction.
+    None means that lanes do best along a summed axis, as in a plain reduction. The `fixed`
+    operands are laid out outside a loop, which costs next to nothing.
     """
     points = prod(sizes)
     outputs = points // prod(sizes[axis] for axis in reduced)
@@ -114,7 +117,7 @@ def _choose(
             shared = [n for i, n in enumerate(sizes) if i not in reduced and not columns.strides[i]]
             # Two multiply-adds or two loads in a cycle: with few rows the loads are the limit.
             cycles = vectors(size) * (0.5 + 0.5 / prod(shared) + 0.25 * rows.strides[axis])
-            if columns.strides[axis] != 1:
+            if columns.strides[axis] != 1 and columns not in fixed:
                 source = innermost(sizes, columns)
                 turnable = source is not None and abs(columns.strides[source]) == 1
                 each = _TRANSPOSE_CYCLES if turnable else _GATHER_CYCLES
@@ -126,13 +129,18 @@ def _choose(
     return best
 
 
+def _is_hoisted(block: Block, operand: Tensor) -> bool:
+    # Overlapping windows would grow by being copied.
+    read = prod(n for n, step in zip(operand.sizes, operand.access.strides, strict=True) if step)
+    return block.outermost_for(operand) is not block and read <= operand.access.buffer.size
+
+
 def _hoisted(block: Block, columns: Tensor, vector: int) -> Access:
     """Inside a loop, an operand that does not change is laid out once, before the loop."""
     outer, access, sizes = block.outermost_for(columns), columns.access, columns.sizes
-    moving = [axis for axis in memory_order(sizes, access.strides) if access.strides[axis]]
-    # Overlapping windows would grow by being copied.
-    if outer is block or prod(sizes[axis] for axis in moving) > access.buffer.root.size:
+    if not _is_hoisted(block, columns):
         return access
+    moving = [axis for axis in memory_order(sizes, access.strides) if access.strides[axis]]
     moving.sort(key=lambda axis: axis == vector)
     # An odd number of cache lines in a row spreads the rows over all the sets of the cache.
     line = CACHE_LINE // access.buffer.dtype.itemsize

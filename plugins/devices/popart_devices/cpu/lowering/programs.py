@@ -34,7 +34,7 @@ class Lowering:
         self.values: dict[p.Var, Tensor | Pieces] = {}
         self.destinations: dict[p.Var, Tensor] = {}
         """Where some of the outputs will be assigned."""
-        # Reshapes and transposes stay references, so that they see their source once it is stored.
+        # Most views stay references, so that they see their source once it is stored.
         self._views: dict[p.Var, tuple[p.Equation, int]] = {}
         self._uses = Counter(var for each in program.equations for var in set(each.inputs))
         self._uses.update(program.outputs)
@@ -57,7 +57,8 @@ class Lowering:
 
     def _define(self, equation: p.Equation) -> None:
         [var], source = equation.outputs, equation.inputs[:1]
-        if equation.primitive in (p.RESHAPE, p.TRANSPOSE):
+        is_large_slice = equation.primitive is p.SLICE and 4 * var.type.size >= source[0].type.size
+        if is_large_slice or equation.primitive in (p.RESHAPE, p.TRANSPOSE):
             length = self._views[source[0]][1] + 1 if source[0] in self._views else 1
             self._views[var] = equation, length
             if length > _LONGEST_VIEW_CHAIN:
@@ -85,6 +86,8 @@ class Lowering:
             [source] = equation.inputs
             if equation.primitive is p.TRANSPOSE:
                 return self.tensor(source).transpose(equation.parameters["order"])
+            if equation.primitive is p.SLICE:
+                return self._slice(equation, source, **equation.parameters)
             if reshaped := self.tensor(source).reshape(var.shape):
                 return reshaped
             copy = self.block.store_plainly(self.tensor(source), range(len(source.shape)))
@@ -304,8 +307,6 @@ class Lowering:
                 self.block.copy(stack, _zeros(var))
             destinations.append(item_of(stack))
         inner.assign(list(zip(destinations, body.outputs, strict=True)))
-        for tensor in carried:
-            tensor.access.buffer.depth = self.block.depth
         self.block.statements.append(loop)
 
     def _carried(self, first: p.Var, last: p.Var) -> Tensor:

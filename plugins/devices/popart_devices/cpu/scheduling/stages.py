@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from math import ceil
 from typing import NamedTuple, TypeAlias
 
 from popart.plugin import Shape
 from popart_devices.cpu.codegen.kernels import Kernel
-from popart_devices.cpu.expressions import Access, Buffer
-from popart_devices.cpu.nests import Check, HostCall, Loop, Nest, Statement
-from popart_devices.cpu.scheduling.tiling import Tiled, cycles, tile
+from popart_devices.cpu.expressions import Access, Buffer, Storage
+from popart_devices.cpu.nests import Check, HostCall, Loop, Nest, Statement, buffers_of, leaves
+from popart_devices.cpu.scheduling.chains import Chain, find_chains
+from popart_devices.cpu.scheduling.costs import Costs
+from popart_devices.cpu.scheduling.tiling import Tiled, share, tile
 from popart_devices.cpu.target import Target
 
 # Memory is reused only from stage to stage, so a stage ends once a barrier costs nothing beside it.
@@ -78,27 +81,90 @@ class _Touches:
 
 
 class _Planner:
-    def __init__(self, threads: int, target: Target) -> None:
+    def __init__(self, costs: Costs, users: Counter[Buffer]) -> None:
         self.instructions: list[Instruction] = []
-        self._threads, self._target = threads, target
+        self._costs, self._users = costs, users
         self._touches, self._cycles = _Touches(), 0.0
 
-    def add(self, tiled: Tiled) -> None:
-        nest, tiles = tiled.nest, list(tiled.tiles())
-        kernels: dict[Shape, Kernel] = {}
-        touches, calls = _Touches(), []
-        for number, each in enumerate(tiles):
-            task = number * min(self._threads, len(tiles)) // len(tiles)
-            kernel = kernels.setdefault(each.sizes, Kernel(nest, each.sizes, self._target))
-            arguments = tiled.accesses(each)
-            calls.append((task, Call(kernel, arguments)))
+    def add_all(self, statements: Sequence[Statement]) -> list[Instruction]:
+        for each in find_chains(statements, self._costs):
+            if isinstance(each, Nest):
+                self._add_nest(each)
+            elif isinstance(each, Chain):
+                self._add_chain(each)
+            elif isinstance(each, Loop):
+                inner = _Planner(replace(self._costs, depth=self._costs.depth + 1), self._users)
+                self.instructions.append(Repeat(each, inner.add_all(each.body)))
+            else:
+                self.instructions.append(each)
+        return self.instructions
+
+    def _calls(self, tiled: Tiled) -> list[tuple[Shape, Call]]:
+        """Each tile's corner, and its call."""
+        tiles = list(tiled.tiles())
+        kernels = {
+            x: Kernel(tiled.nest, x, self._costs.target) for x in {each.sizes for each in tiles}
+        }
+        return [(each.starts, Call(kernels[each.sizes], tiled.accesses(each))) for each in tiles]
+
+    def _add_nest(self, nest: Nest) -> None:
+        steps = share(nest, self._costs)
+        tiled, combining = tile(nest, steps, self._costs.target)
+        self._costs.note(tiled.nest, steps)
+        calls = [call for _, call in self._calls(tiled)]
+        tasks = min(self._costs.threads, len(calls)) if steps != nest.sizes else 1
+        dealt = [(number * tasks // len(calls), call) for number, call in enumerate(calls)]
+        self._append(dealt, self._costs.cycles(nest, nest.sizes))
+        if combining:
+            self._add_nest(combining)
+
+    def _add_chain(self, chain: Chain) -> None:
+        step, threads = chain.step, self._costs.threads
+        count = ceil(chain.units / step)
+        blocks: list[list[Call]] = [[] for _ in range(count)]
+        later = []
+        for nest, axis in chain.members:
+            size = nest.sizes[axis] // chain.units * step
+            steps = (*nest.sizes[:axis], size, *nest.sizes[axis + 1 :])
+            tiled, combining = tile(nest, steps, self._costs.target, whole=axis)
+            self._costs.note(tiled.nest, steps)
+            for starts, call in self._calls(tiled):
+                blocks[starts[axis] // size].append(call)
+            later += filter(None, [combining])
+
+        # What only the chain touches shrinks to one block for each thread, and so stays in cache.
+        inside = Counter(x for nest, _ in chain.members for x in {y.buffer for y in nest.arguments})
+        lengths = {
+            buffer: span // chain.units * step
+            for buffer, span in chain.spans.items()
+            if span
+            and buffer.storage is Storage.TEMPORARY
+            and inside[buffer] == self._users[buffer]
+        }
+        local = {x: Buffer(x.dtype, length * threads) for x, length in lengths.items()}
+
+        def moved(access: Access, blocks_back: int) -> Access:
+            if access.buffer not in local:
+                return access
+            offset = access.offset - blocks_back * lengths[access.buffer]
+            return access._replace(buffer=local[access.buffer], offset=offset)
+
+        dealt = []
+        for number, calls in enumerate(blocks):
+            task = number * min(threads, count) // count
+            for kernel, arguments in calls:
+                dealt.append((task, Call(kernel, [moved(x, number - task) for x in arguments])))
+        self._append(dealt, chain.cycles)
+        for nest in later:
+            self._add_nest(nest)
+
+    def _append(self, calls: list[tuple[int, Call]], cycles: float) -> None:
+        """Add calls, each with its task, that do not race with one another."""
+        touches = _Touches()
+        for task, (kernel, arguments) in calls:
+            writes = len(set(kernel.nest.writes))
             for position, access in enumerate(arguments):
-                touches.add(
-                    access.buffer,
-                    task,
-                    position < len(set(nest.writes)),
-                    *access.extent(each.sizes),
-                )
+                touches.add(access.buffer, task, position < writes, *access.extent(kernel.sizes))
         stage = self.instructions[-1] if self.instructions else None
         if (
             not isinstance(stage, Stage)
@@ -108,20 +174,16 @@ class _Planner:
             self.instructions.append(stage := Stage())
             self._touches, self._cycles = _Touches(), 0.0
         self._touches.absorb(touches)
-        self._cycles += sum(cycles(nest, nest.sizes, self._target))
+        self._cycles += cycles
         for task, call in calls:
             stage.tasks += [[] for _ in range(task + 1 - len(stage.tasks))]
             stage.tasks[task].append(call)
 
 
 def plan(statements: Sequence[Statement], threads: int, target: Target) -> list[Instruction]:
-    planner = _Planner(threads, target)
-    for statement in statements:
-        if isinstance(statement, Nest):
-            for tiled in tile(statement, threads, target):
-                planner.add(tiled)
-        elif isinstance(statement, Loop):
-            planner.instructions.append(Repeat(statement, plan(statement.body, threads, target)))
-        else:
-            planner.instructions.append(statement)
-    return planner.instructions
+    users, written = Counter[Buffer](), set[Buffer]()
+    for statement in leaves(statements):
+        reads, writes = buffers_of(statement)
+        users.update({buffer.root for buffer in (*reads, *writes)})
+        written.update(x for x in writes if x.storage is Storage.STATE)
+    return _Planner(Costs(target, threads, frozenset(written)), users).add_all(statements)

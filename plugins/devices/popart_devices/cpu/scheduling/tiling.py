@@ -14,18 +14,15 @@ from popart_devices.cpu.expressions import (
     Access,
     Buffer,
     Expression,
-    cost,
     expression,
     load,
     rewrite,
 )
 from popart_devices.cpu.lowering.tensors import dense_strides
 from popart_devices.cpu.nests import Nest, Store
+from popart_devices.cpu.scheduling.costs import HANDOVER_CYCLES, REMOTE_BYTES_PER_CYCLE, Costs
 from popart_devices.cpu.target import Target
 
-# Handing work to another thread, and the cache misses that follow, cost about this many cycles.
-_HANDOVER_CYCLES = 3000
-_BYTES_PER_CYCLE = 32
 # The most terms that one lane adds up in sequence. Rounding errors grow with it.
 _LONGEST_SUM = 2048
 
@@ -63,17 +60,6 @@ class Tiled:
         return moved
 
 
-def cycles(nest: Nest, sizes: Shape, target: Target) -> tuple[float, float]:
-    """A rough time for one tile: its arithmetic, and its traffic with memory."""
-    vectors = float(prod(sizes))
-    if nest.vector is not None:
-        vectors *= ceil(sizes[nest.vector] / target.lanes(nest.widest)) / sizes[nest.vector]
-    each = (cost(nest.nodes) + len(nest.arguments)) / 2
-    if nest.product:
-        each = 0.5 + each / prod(sizes[axis] for axis in nest.reduced)
-    return vectors * each, nest.traffic(sizes) / _BYTES_PER_CYCLE
-
-
 def _prime_factors(number: int) -> list[int]:
     factors, factor = [], 2
     while number > 1:
@@ -90,43 +76,57 @@ def _shortened(nest: Nest, steps: Shape, axis: int, parts: int, target: Target) 
     return (*steps[:axis], step, *steps[axis + 1 :])
 
 
-def _share(nest: Nest, threads: int, target: Target) -> Shape:
-    """The tile that lets `threads` finish soonest."""
-    results = sum(x.footprint(nest.sizes) for x in nest.writes if not nest.is_inner(x))
+def share(nest: Nest, costs: Costs) -> Shape:
+    """The size of the tiles with which the threads finish soonest."""
 
-    def time(steps: Shape, axis: int) -> float:
-        arithmetic, traffic = cycles(nest, steps, target)
-        # Cutting the outermost axis leaves each thread the rows that it had in the last kernel.
-        traffic *= 1.5 if axis else 1
-        layers = prod(ceil(nest.sizes[each] / steps[each]) for each in nest.reduced)
-        combining = _HANDOVER_CYCLES / 4 + results * 16 / _BYTES_PER_CYCLE if layers > 1 else 0
-        return arithmetic + traffic + combining
+    def time(steps: Shape) -> float:
+        total = costs.cycles(nest, steps) + costs.remote_cycles(nest, steps)
+        if any(steps[axis] < nest.sizes[axis] for axis in nest.reduced):
+            total += HANDOVER_CYCLES / 2 + nest.result_bytes / REMOTE_BYTES_PER_CYCLE
+        return total + HANDOVER_CYCLES * (steps != nest.sizes)
 
-    steps = nest.sizes
-    worthwhile = int(sum(cycles(nest, steps, target)) // _HANDOVER_CYCLES)
-    for parts in _prime_factors(min(threads, worthwhile)):
-        free = [axis for axis in range(len(steps)) if axis not in nest.serial]
-        options = [(_shortened(nest, steps, axis, parts, target), axis) for axis in free]
-        if options := [option for option in options if option[0] != steps]:
-            steps, _ = min(options, key=lambda option: time(*option))
-    return steps
+    # Of two equal cuts, the one that gives each thread whole rows suits later nests better.
+    free = [axis for axis in range(len(nest.sizes)) if axis not in nest.serial]
+    free.sort(key=lambda axis: -abs(nest.writes[0].strides[axis]))
+    best = steps = nest.sizes
+    worthwhile = int(time(steps) // HANDOVER_CYCLES)
+    for parts in _prime_factors(min(costs.threads, worthwhile)) if free else ():
+        steps = min((_shortened(nest, steps, axis, parts, costs.target) for axis in free), key=time)
+        best = min(best, steps, key=time)
+    return best
 
 
-def _bound_sums(nest: Nest, steps: Shape, target: Target) -> Shape:
+def _bound_sums(nest: Nest, steps: Shape, target: Target, whole: int | None) -> Shape:
     if any(x.kind == "reduce" and x.primitive is p.ADD for x in nest.nodes):
         lanes = target.lanes(nest.widest) if nest.vector in nest.reduced else 1
         for axis in sorted(nest.reduced):
             parts = ceil(prod(steps[each] for each in nest.reduced) / lanes / _LONGEST_SUM)
-            steps = _shortened(nest, steps, axis, parts, target)
+            if axis != whole:
+                steps = _shortened(nest, steps, axis, parts, target)
+            elif parts > 1:
+                # A divisor, so that no tile lies across two of the caller's.
+                step = next(
+                    n for n in range(ceil(steps[axis] / parts), 0, -1) if steps[axis] % n == 0
+                )
+                steps = (
+                    *steps[:axis],
+                    step if step * parts * 8 > steps[axis] else steps[axis],
+                    *steps[axis + 1 :],
+                )
     return steps
 
 
-def tile(nest: Nest, threads: int, target: Target) -> list[Tiled]:
-    """More than one comes back if reduced axes are cut: the later ones combine partial results."""
-    steps = _bound_sums(nest, _share(nest, threads, target), target)
+def tile(
+    nest: Nest, steps: Shape, target: Target, *, whole: int | None = None
+) -> tuple[Tiled, Nest | None]:
+    """Cut into tiles of at most `steps`, which along the axis `whole` divide `steps`.
+
+    If that cuts a reduced axis, the nest that combines the partial results comes back too.
+    """
+    steps = _bound_sums(nest, steps, target, whole)
     layers = prod(ceil(nest.sizes[axis] / steps[axis]) for axis in nest.reduced)
     if layers == 1:
-        return [Tiled(nest, steps)]
+        return Tiled(nest, steps), None
     kept = [axis for axis in range(len(steps)) if axis not in nest.reduced]
     kept.sort(key=lambda axis: axis == nest.vector)
     size, strides = prod(nest.sizes[axis] for axis in kept), dense_strides(nest.sizes, kept)
@@ -138,9 +138,9 @@ def tile(nest: Nest, threads: int, target: Target) -> list[Tiled]:
     inner = [store for store in nest.stores if nest.is_inner(store.access)]
     first = replace(nest, stores=(*inner, *(Store(to, node) for node, to in partials.items())))
     outer = tuple(store for store in nest.stores if store not in inner)
-    tiled = [Tiled(first, steps, frozenset(access.buffer for access in partials.values()))]
+    tiled = Tiled(first, steps, frozenset(access.buffer for access in partials.values()))
     if not outer:
-        return tiled
+        return tiled, None
 
     # The second nest has one reduced axis, in front, which runs over the layers.
     axes = [(None, 0), *((axis, 1) for axis in kept)]
@@ -160,4 +160,4 @@ def tile(nest: Nest, threads: int, target: Target) -> list[Tiled]:
         serial=frozenset([0]),
         origins=nest.origins,
     )
-    return tiled + tile(second.simplified(), threads, target)
+    return tiled, second.simplified()
