@@ -3,6 +3,9 @@
 from popart.definitions.device import Device, Executable, StepProgram
 from popart.definitions.op import AnyOp, Op, op
 from popart.definitions.optimizer import (
+    ACCUMULATOR_TYPE,
+    CLIP_NORMS,
+    ClipNorm,
     Hyper,
     Hyperparameter,
     Optimizer,
@@ -16,17 +19,28 @@ from popart.errors import PopartError, PopartWarning, blame, not_found, quoted
 from popart.feeds import as_array, convert, input_types
 from popart.files import replacing
 from popart.hooks import hookimpl
-from popart.ir.graph import Graph
-from popart.ir.nodes import Node, Placement, Value
-from popart.names import GRADIENT, RESERVED_PREFIXES, camel_case
+from popart.ir.graph import Graph, Item
+from popart.ir.nodes import Node, Placement, Root, Value
+from popart.names import (
+    GRADIENT,
+    LOSS_SCALE_FACTOR,
+    MEAN_LOSS,
+    RESERVED_PREFIXES,
+    RESIDUAL,
+    camel_case,
+)
+from popart.onnx_io.bodies import Body
 from popart.onnx_io.model import DeclaredType, ModelSource, OnnxModel
+from popart.onnx_io.scope import Scope
 from popart.passes.autodiff import GradientFlow, trace_flow
 from popart.passes.patterns import Rewriter
 from popart.passes.pipeline import is_setting
 from popart.passes.updates import Step
 from popart.plan import Anchor, Plan
+from popart.ranks import ALONE, Ranks
 from popart.registry import defined_in, registry
 from popart.session import Session, Specialisation
+from popart.strings import STRING
 from popart.tensor_type import (
     BFLOAT16,
     BOOL,
@@ -46,17 +60,26 @@ from popart.tensor_type import (
 )
 
 __all__ = [
+    "ACCUMULATOR_TYPE",
+    "ALONE",
     "BFLOAT16",
     "BOOL",
+    "CLIP_NORMS",
     "FLOAT16",
     "FLOAT32",
     "FLOAT64",
     "GRADIENT",
     "INT32",
     "INT64",
+    "LOSS_SCALE_FACTOR",
+    "MEAN_LOSS",
     "RESERVED_PREFIXES",
+    "RESIDUAL",
+    "STRING",
     "Anchor",
     "AnyOp",
+    "Body",
+    "ClipNorm",
     "DType",
     "DeclaredType",
     "Device",
@@ -65,6 +88,7 @@ __all__ = [
     "Graph",
     "Hyper",
     "Hyperparameter",
+    "Item",
     "ModelSource",
     "NDArray",
     "Node",
@@ -77,7 +101,10 @@ __all__ = [
     "Plan",
     "PopartError",
     "PopartWarning",
+    "Ranks",
     "Rewriter",
+    "Root",
+    "Scope",
     "Session",
     "Shape",
     "Snapshot",

@@ -50,7 +50,9 @@ class Registry:
         if (kind, name) in self._loaded:
             return
         for entry in self._entry_points.select(group=f"popart.{kind}"):
-            if name in (None, entry.name) and not self._manager.has_plugin(entry.value):
+            # A plugin for "a.b.c" may have ops in "a.b" too.
+            wanted = name is None or f"{entry.name}.".startswith(f"{name}.")
+            if wanted and not self._manager.has_plugin(entry.value):
                 with blame(f"plugin {entry.value!r} failed to load"):
                     self._add(entry.load(), entry.value)
         self._loaded.add((kind, name))

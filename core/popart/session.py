@@ -7,28 +7,35 @@ import os
 import threading
 from collections import OrderedDict
 from collections.abc import Collection, Hashable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property
+from itertools import count
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
+from onnx import TensorProto
 
 from popart import feeds, names
 from popart.array.random import random_state
 from popart.definitions.device import Device, Executable
 from popart.definitions.optimizer import Optimizer, Snapshot
-from popart.errors import PopartError, not_found
+from popart.errors import PopartError, blame, not_found, quoted
 from popart.ir.graph import Graph
 from popart.lowering import lower
 from popart.onnx_io.exporter import save_model
 from popart.onnx_io.importer import import_model, possible_weights
 from popart.onnx_io.model import ModelSource, OnnxModel
 from popart.onnx_io.modes import in_inference_mode, with_separate_statistics
+from popart.onnx_io.protos import element_name
 from popart.passes.hyperparameters import check_replacement, runtime_values
 from popart.passes.pipeline import run_passes
 from popart.plan import Plan
 from popart.registry import registry
 from popart.saved_state import separate_state
+from popart.staging import STAGE_LIMIT, Probe, key_of
+from popart.strings import compile_step
 from popart.tensor_type import NDArray, TensorType
 
 # How many combinations of plan and input shapes stay compiled.
@@ -43,6 +50,12 @@ class Specialisation:
         self.step = step = lower(graph, plan)
         self._device, self._lock = device, lock
         self._executable: Executable | None = None
+        self.refusal: str | None = None
+        """Why it can be looked at but not run."""
+        self.probes: Sequence[Probe] = ()
+        """Those that lead to it, which are kept for as long as it is."""
+        self.containers: dict[str, list[str] | None] = {}
+        """For anchors that are sequences or empty optionals, the anchors of their elements."""
         inputs = step.program.inputs[len(step.state) :]
         anchors = step.program.outputs[len(step.updated) :]
         self.input_types = {name: x.type for name, x in zip(step.inputs, inputs, strict=True)}
@@ -51,7 +64,9 @@ class Specialisation:
     def prepare(self) -> Executable:
         with self._lock:
             if self._executable is None:
-                self._executable = self._device.compile(self.step)
+                if self.refusal:
+                    raise PopartError(self.refusal)
+                self._executable = compile_step(self._device, self.step)
             return self._executable
 
     def run(self, inputs: Sequence[NDArray], anchors: Sequence[NDArray]) -> None:
@@ -79,6 +94,12 @@ class Session:
         self._optimizer: Optimizer | None = None
         self._optimizer_state: dict[str, dict[str, str]] = {}
         self._specialisations: OrderedDict[Hashable, Specialisation] = OrderedDict()
+        self._probes: WeakValueDictionary[Hashable, Probe] = WeakValueDictionary()
+        self._has_containers = bool(model.sequence_inputs or model.optional_inputs)
+        self._takes_only_numbers = not self._has_containers and not any(
+            each.type.tensor_type.elem_type == TensorProto.STRING
+            for each in model.proto.graph.input
+        )
         self._lock = threading.RLock()
         self._create(names.RANDOM_SEED, random_state(0))
         for name in self.weight_names:
@@ -103,29 +124,75 @@ class Session:
         return self._optimizer
 
     def import_graph(
-        self, input_types: Mapping[str, TensorType], inference_mode: bool = False
+        self,
+        input_types: Mapping[str, TensorType],
+        inference_mode: bool = False,
+        inputs: Mapping[str, NDArray] | None = None,
     ) -> Graph:
-        """The model's graph, before any pass."""
-        model = self._inference_model if inference_mode else self.model
-        return import_model(model, input_types, set(self.weight_names))
+        """The model's graph, before any pass. If data decides its shapes: `inputs`, or ones."""
+        with self._lock:
+            # The loss is never looked up. It says that gradients may be taken.
+            plan = Plan({}, loss="", inference_mode=inference_mode)
+            return self._import_whole(plan, input_types, inputs)[0]
+
+    def _import(
+        self, plan: Plan, input_types: Mapping[str, TensorType], answers: Mapping[str, NDArray]
+    ) -> tuple[Graph, Collection[str]]:
+        model = self._inference_model if plan.inference_mode else self.model
+        weights, differentiated = set(self.weight_names), plan.loss is not None
+        return import_model(model, input_types, weights, answers, differentiated=differentiated)
+
+    def _import_whole(
+        self, plan: Plan, types: Mapping[str, TensorType], arrays: Mapping[str, NDArray] | None
+    ) -> tuple[Graph, dict[str, NDArray]]:
+        """Also returns the run-time values that the graph is specialised on."""
+        answers: dict[str, NDArray] = {}
+        graph, questions = self._import(plan, types, answers)
+        for stage in count():
+            if not questions:
+                break
+            _check_stage(stage)
+            culprit = f"the values of {quoted(questions)} decide shapes, and no data is given"
+            with blame(culprit) if arrays is None else nullcontext():
+                data = arrays or {name: _stand_in(each) for name, each in types.items()}
+                answers |= Probe(graph, questions, plan, self.device).run(data)
+                graph, questions = self._import(plan, types, answers)
+        return graph, answers
 
     def specialise(self, plan: Plan, input_types: Mapping[str, TensorType]) -> Specialisation:
         """Build the program for inputs of these types, which are those of one batch.
 
+        If the data decides its shapes, the result serves to look at and to create state, but
+        refuses to run: only `run` has the data.
         The session adopts the optimizer of the first plan that has one; see `update_optimizer`.
         """
         with self._lock:
-            if plan.optimizer:
-                if self._optimizer:
-                    check_replacement(self._optimizer, plan.optimizer)
-                optimizer = self._optimizer or _detached(plan.optimizer)
-                plan = replace(plan, optimizer=optimizer)
-            graph = self.import_graph(input_types, plan.inference_mode)
-            run_passes(graph, plan)
-            specialisation = Specialisation(graph, plan, self.device, self._lock)
-            self._optimizer = plan.optimizer or self._optimizer
-            self._adopt_variables(graph)
+            graph, answers = self._import_whole(plan, input_types, None)
+            specialisation = self._finish(graph, plan)
+            inputs = self.model.sequence_inputs | self.model.optional_inputs
+            if containers := sorted({*inputs, *specialisation.containers}):
+                specialisation.refusal = f"{quoted(containers)} are sequences or optionals"
+            elif answers:
+                specialisation.refusal = f"the run-time values of {quoted(answers)} decide shapes"
+            if specialisation.refusal:
+                specialisation.refusal += (
+                    ", but this session needs tensors of fixed shapes; "
+                    "use popart.Model or popart.Trainer"
+                )
             return specialisation
+
+    def _finish(self, graph: Graph, plan: Plan) -> Specialisation:
+        if plan.optimizer:
+            if self._optimizer:
+                check_replacement(self._optimizer, plan.optimizer)
+            plan = replace(plan, optimizer=self._optimizer or _detached(plan.optimizer))
+        plan, containers = _anchor_elements(graph, plan)
+        run_passes(graph, plan)
+        specialisation = Specialisation(graph, plan, self.device, self._lock)
+        specialisation.containers = containers
+        self._optimizer = plan.optimizer or self._optimizer
+        self._adopt_variables(graph)
+        return specialisation
 
     def _adopt_variables(self, graph: Graph) -> None:
         fresh = {name: each for name, each in graph.variables.items() if name not in self._state}
@@ -141,28 +208,61 @@ class Session:
 
     def run(
         self, plan: Plan, inputs: Mapping[str, Any], extra: Collection[str] = ()
-    ) -> dict[str, NDArray]:
-        """Run one batch, compiling if its shapes are new. `extra` are inputs for `plan.extend`."""
-        arrays = {
-            name: x if type(x) is np.ndarray else feeds.as_array(name, x)
-            for name, x in inputs.items()
-        }
-        key = plan, *[(name, x.shape, x.dtype) for name, x in arrays.items()]
+    ) -> dict[str, Any]:
+        """Run one batch, compiling if its shapes are new. `extra` are inputs for `plan.extend`.
+
+        A sequence is a list, an empty optional is None, and strings are in arrays of objects.
+        """
+        if self._takes_only_numbers:
+            arrays = {
+                name: x if type(x) is np.ndarray else feeds.as_array(name, x)
+                for name, x in inputs.items()
+            }
+        else:
+            arrays = feeds.as_tensors(self.model, inputs)
+        key: Hashable = plan, *[(name, x.shape, x.dtype) for name, x in arrays.items()]
         with self._lock:
             compiled = self._specialisations.get(key)
             if compiled is None:
-                arrays = {name: feeds.as_array(name, x) for name, x in arrays.items()}
-                compiled = self.specialise(
-                    plan, feeds.input_types(self.model.inputs, arrays, extra)
-                )
-                self._specialisations[key] = compiled
-                if len(self._specialisations) > SPECIALISATION_LIMIT:
-                    self._specialisations.popitem(last=False)
+                key, compiled = self._find(key, plan, arrays, extra)
             self._specialisations.move_to_end(key)
             ready = [feeds.convert(x, arrays[x], t.dtype) for x, t in compiled.input_types.items()]
             results = {name: np.empty(*each) for name, each in compiled.anchor_types.items()}
             compiled.run(ready, list(results.values()))
+        if not compiled.containers:
             return results
+        packed = {
+            name: None if elements is None else [results[each] for each in elements]
+            for name, elements in compiled.containers.items()
+        }
+        return {name: packed[name] if name in packed else results[name] for name in plan.anchors}
+
+    def _find(
+        self, key: Hashable, plan: Plan, arrays: Mapping[str, NDArray], extra: Collection[str]
+    ) -> tuple[Hashable, Specialisation]:
+        """Follow the probes to the program for this data, making whatever is missing."""
+        answers: dict[str, NDArray] = {}
+        probes: list[Probe] = []
+        while key not in self._specialisations:
+            probe = self._probes.get(key)
+            if probe is None:
+                if self._takes_only_numbers:
+                    arrays = {name: feeds.as_array(name, x) for name, x in arrays.items()}
+                types = feeds.input_types(feeds.declared_for(self.model, arrays), arrays, extra)
+                graph, questions = self._import(plan, types, answers)
+                if not questions:
+                    self._specialisations[key] = compiled = self._finish(graph, plan)
+                    compiled.probes = probes
+                    if len(self._specialisations) > SPECIALISATION_LIMIT:
+                        self._specialisations.popitem(last=False)
+                    break
+                _check_stage(len(probes))
+                self._probes[key] = probe = Probe(graph, questions, plan, self.device)
+            probes.append(probe)
+            found = probe.run(arrays)
+            answers |= found
+            key = probe, key_of(found)
+        return key, self._specialisations[key]
 
     def read(self, name: str) -> NDArray:
         """The present value of an initializer or of any other state."""
@@ -241,6 +341,31 @@ class Session:
     def save(self, path: str | os.PathLike[str], *, inference_mode: bool = True) -> None:
         """Write the model with its present weights, atomically."""
         save_model(self._inference_model if inference_mode else self.model, self.weights(), path)
+
+
+def _check_stage(stage: int) -> None:
+    if stage >= STAGE_LIMIT:
+        raise PopartError(
+            f"run-time values may decide shapes {STAGE_LIMIT} times in a row, but here they go on; "
+            "a loop whose shapes change and whose condition reads data does so in each iteration"
+        )
+
+
+def _stand_in(type: TensorType) -> NDArray:
+    return np.full(type.shape, "1" if type.dtype.hasobject else 1, type.dtype)
+
+
+def _anchor_elements(graph: Graph, plan: Plan) -> tuple[Plan, dict[str, list[str] | None]]:
+    """Anchor each sequence's elements in its place."""
+    anchors, containers = dict(plan.anchors), dict[str, list[str] | None]()
+    for name in [name for name in anchors if name in graph.containers]:
+        anchor, values = anchors.pop(name), graph.containers[name]
+        elements = {element_name(name, index): x for index, x in enumerate(values or ())}
+        for element, value in elements.items():
+            graph.anchor(element, value)
+        anchors |= dict.fromkeys(elements, anchor)
+        containers[name] = None if values is None else list(elements)
+    return replace(plan, anchors=anchors) if containers else plan, containers
 
 
 def _detached(optimizer: Optimizer) -> Optimizer:

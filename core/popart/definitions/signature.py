@@ -17,6 +17,10 @@ Output: TypeAlias = Annotated[Array, "output"]
 """Marks a parameter of a hand-written gradient as one of the op's results."""
 
 
+class Expander:
+    """The base of `Scope`, which marks an op that builds nodes and is not traced."""
+
+
 @dataclass(frozen=True)
 class Parameter:
     name: str
@@ -54,22 +58,30 @@ class Signature:
         self.variadic: str | None = None
         self.statics: dict[str, Parameter] = {}
         self.random: str | None = None
+        self.scope: str | None = None
+        self._repeated: Parameter | None = None
         for each in inspect.signature(function, eval_str=True).parameters.values():
             is_union = get_origin(each.annotation) in (Union, UnionType)
             kinds = get_args(each.annotation) if is_union else (each.annotation,)
             parameter = Parameter(each.name, kinds, each.default)
             if each.kind is each.VAR_POSITIONAL:
-                self.variadic = each.name
+                self.variadic, self._repeated = each.name, parameter
             elif each.kind is not each.KEYWORD_ONLY:
                 self.arrays.append(parameter)
             elif Random in kinds:
                 self.random = each.name
+            elif isinstance(kinds[0], type) and issubclass(kinds[0], Expander):
+                self.scope = each.name
             else:
                 self.statics[each.name] = parameter
 
     @property
     def array_names(self) -> list[str]:
         return [each.name for each in self.arrays]
+
+    def parameter(self, index: int) -> Parameter | None:
+        """The parameter that takes an input."""
+        return self.arrays[index] if index < len(self.arrays) else self._repeated
 
     def complete_inputs(self, inputs: Sequence[Any]) -> list[Any]:
         """One entry for each array parameter, with None for those left out."""

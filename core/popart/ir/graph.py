@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count
-from typing import Any
+from typing import Any, TypeAlias
 
 from popart import names
 from popart.array import Array, trace_function
@@ -20,6 +20,9 @@ from popart.tensor_type import NDArray, TensorType
 
 # Folding may make a constant this large out of smaller ones. Beyond it the node stays.
 _FOLDING_BYTE_LIMIT = 1 << 20
+
+Item: TypeAlias = Value | tuple[Value, ...] | None
+"""What a name in a model stands for: a tensor, a sequence, or an optional that is empty."""
 
 
 @dataclass(eq=False)
@@ -44,6 +47,8 @@ class Graph:
     inputs: dict[str, Value] = field(default_factory=dict)
     variables: dict[str, Variable] = field(default_factory=dict)
     anchors: dict[str, Root] = field(default_factory=dict)
+    containers: dict[str, tuple[Value, ...] | None] = field(default_factory=dict)
+    """The model's sequences and empty optionals, as imported. No node reads or makes one."""
     loss: Root | None = None
     gradients: dict[str, Root] = field(default_factory=dict)
     """Between autodiff and the optimizer, the gradient of each weight that trains."""
@@ -90,6 +95,10 @@ class Graph:
 
     def add_constant(self, data: NDArray, name: str = names.CONSTANT_VALUE) -> Value:
         return self._declare(name, TensorType.of(data), constant=data)
+
+    def add_like(self, name: str, type: TensorType, constant: NDArray | None) -> Value:
+        """A subgraph's stand-in for a value that comes from outside it."""
+        return self._declare(name, type, constant=constant)
 
     def variable(self, name: str, initial: NDArray, **details: Any) -> Value:
         """The variable of that name, which is added if it is new."""

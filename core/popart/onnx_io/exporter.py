@@ -13,6 +13,7 @@ from onnx import numpy_helper
 
 from popart.files import replacing
 from popart.onnx_io.model import OnnxModel
+from popart.onnx_io.protos import all_initializers
 from popart.tensor_type import NDArray
 
 # A protocol buffer holds at most 2 GiB. Larger models keep their large tensors in a side file.
@@ -23,13 +24,14 @@ _SMALLEST_EXTERNAL_TENSOR = 1024
 def export_model(model: OnnxModel, weights: Mapping[str, NDArray]) -> onnx.ModelProto:
     """The model with `weights` in the place of those initializers."""
     proto = copy.deepcopy(model.proto)
-    for tensor in proto.graph.initializer:
-        _fill(tensor, weights.get(tensor.name, model.initializers[tensor.name]))
+    for key, tensor in all_initializers(proto):
+        _fill(tensor, weights.get(key, model.initializers[key]))
     return proto
 
 
 def _fill(tensor: onnx.TensorProto, data: NDArray) -> None:
     tensor.ClearField("dims")
+    tensor.ClearField("external_data")
     tensor.MergeFrom(numpy_helper.from_array(data))
 
 
@@ -50,16 +52,17 @@ def _with_side_file(model: OnnxModel, arrays: Mapping[str, NDArray], path: Path)
     proto = copy.deepcopy(model.proto)
     # Named after its contents, so that it never replaces data that another model points to.
     digest = hashlib.sha256()
-    for tensor in proto.graph.initializer:
-        digest.update(arrays[tensor.name].tobytes())
+    for name, _ in all_initializers(proto):
+        digest.update(arrays[name].tobytes())
     location = f"{path.name}.{digest.hexdigest()[:16]}.data"
     with replacing(path.with_name(location)) as file:
-        for tensor in proto.graph.initializer:
-            data = arrays[tensor.name]
+        for name, tensor in all_initializers(proto):
+            data = arrays[name]
             if data.nbytes < _SMALLEST_EXTERNAL_TENSOR or data.dtype.hasobject:
                 _fill(tensor, data)
                 continue
             offset, length = file.tell(), file.write(numpy_helper.from_array(data).raw_data)
+            tensor.ClearField("external_data")
             tensor.data_location = onnx.TensorProto.EXTERNAL
             for key, value in {"location": location, "offset": offset, "length": length}.items():
                 tensor.external_data.add(key=key, value=str(value))

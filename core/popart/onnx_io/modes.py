@@ -10,14 +10,16 @@ import onnx
 from onnx import helper, numpy_helper
 
 from popart.errors import PopartError
-from popart.onnx_io.model import OnnxModel, describe
+from popart.onnx_io.model import OnnxModel
+from popart.onnx_io.protos import Nodes, all_graphs, describe, given_names, reads
 from popart.tensor_type import NDArray
 
 
 class _Names:
     def __init__(self, model: OnnxModel) -> None:
-        made = (name for node in model.proto.graph.node for name in node.output)
-        self._taken = {*model.inputs, *model.initializers, *made}
+        self._taken = set(model.initializers)
+        for graph in all_graphs(model.proto):
+            self._taken.update(given_names(graph), *(node.output for node in graph.node))
 
     def fresh(self, name: str) -> str:
         unique, number = name, len(self._taken)
@@ -41,7 +43,7 @@ def with_separate_statistics(model: OnnxModel) -> OnnxModel:
         for index, name in op.updates.items()
         if index < len(node.output)
     ]
-    uses = Counter(name for node in graph.node for name in node.input)
+    uses = Counter(name for node in graph.node for name in reads(node))
     uses.subtract(graph.node[number].input[index] for number, index in updated)
     aliases = {node.output[0]: node.input[0] for node in graph.node if node.op_type == "Identity"}
     copies = {}
@@ -73,6 +75,13 @@ def _declare(tensor: onnx.TensorProto) -> onnx.ValueInfoProto:
 def in_inference_mode(model: OnnxModel) -> OnnxModel:
     """The same model with every op, such as dropout or batch normalisation, out of training."""
     proto, names = copy.deepcopy(model.proto), _Names(model)
+    # Innermost first, because a graph's nodes are replaced by copies.
+    for graph in reversed(list(all_graphs(proto))):
+        _leave_training(model, graph, names)
+    return OnnxModel(proto, model.initializers)
+
+
+def _leave_training(model: OnnxModel, graph: Nodes, names: _Names) -> None:
     nodes: list[onnx.NodeProto] = []
 
     def constant(data: NDArray) -> str:
@@ -80,9 +89,10 @@ def in_inference_mode(model: OnnxModel) -> OnnxModel:
         nodes.append(helper.make_node("Constant", [], [name], value=numpy_helper.from_array(data)))
         return name
 
-    read = {*model.outputs, *(name for node in proto.graph.node for name in node.input)}
+    read = {each if isinstance(each, str) else each.name for each in graph.output}
+    read.update(*map(reads, graph.node))
     dropped: set[str] = set()
-    for node in copy.deepcopy(proto.graph).node:
+    for node in copy.deepcopy(graph).node:
         op = model.op_of(node)
         if op and op.inference_function:
             outputs = list(node.output)
@@ -101,13 +111,12 @@ def in_inference_mode(model: OnnxModel) -> OnnxModel:
                         f"the model reads {name!r}, which only training computes"
                     )
         nodes.append(node)
-    del proto.graph.node[:]
-    proto.graph.node.extend(nodes)
-    _remove_value_info(proto.graph, dropped)
-    return OnnxModel(proto, model.initializers)
+    del graph.node[:]
+    graph.node.extend(nodes)
+    _remove_value_info(graph, dropped)
 
 
-def _remove_value_info(graph: onnx.GraphProto, names: Iterable[str]) -> None:
+def _remove_value_info(graph: Nodes, names: Iterable[str]) -> None:
     gone = set(names)
     for index in reversed(range(len(graph.value_info))):
         if graph.value_info[index].name in gone:
