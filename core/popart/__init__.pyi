@@ -5,11 +5,19 @@ from popart_devices.cpu.profile import KernelProfile as KernelProfile
 from popart_optimizers.adam import Adam as Adam
 from popart_optimizers.adam import AdamMode as AdamMode
 from popart_optimizers.adam import WeightDecayMode as WeightDecayMode
+from popart_optimizers.adaptive import Adaptive as Adaptive
+from popart_optimizers.equations import AdaptiveMode as AdaptiveMode
 from popart_optimizers.sgd import SGD as SGD
 from popart_optimizers.sgd import ConstSGD as ConstSGD
 from popart_optimizers.sgd import SGDAccumulatorAndMomentum as SGDAccumulatorAndMomentum
+from popart_tools import backend as backend
 from popart_tools.model import Model as Model
+from popart_tools.schedules import Schedule as Schedule
 from popart_tools.trainer import Trainer as Trainer
+from popart_transforms.collectives import CollectiveOperator as CollectiveOperator
+from popart_transforms.collectives import CommGroup as CommGroup
+from popart_transforms.collectives import CommGroupType as CommGroupType
+from popart_transforms.mpi import ranks as ranks
 
 def reservedGradientPrefix() -> str: ...
 def reservedAccumPrefix() -> str: ...

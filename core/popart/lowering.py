@@ -7,15 +7,13 @@ from collections.abc import Mapping
 import numpy as np
 
 from popart import names
-from popart.array import Array, loop, replay, trace_function, zeros
-from popart.array.random import advance
-from popart.array.tracing import originating
+from popart.array import Array, loop, trace_function, zeros
 from popart.definitions.device import StepProgram
 from popart.ir.graph import Graph, Variable
-from popart.ir.nodes import Value
 from popart.plan import Plan
-from popart.primitives import Var, prune
-from popart.tensor_type import FLOAT32, TensorType, is_half
+from popart.primitives import prune
+from popart.repetition import Repetition, add_up, drawn, inline, known_values, sum_type
+from popart.tensor_type import TensorType
 
 
 def lower(graph: Graph, plan: Plan) -> StepProgram:
@@ -28,37 +26,49 @@ def lower(graph: Graph, plan: Plan) -> StepProgram:
     batches = plan.batches_per_step
     for name in anchors:
         plan.anchors[name].check(name, batches)
+    count = plan.micro_batches
+    if plan.pipelined and plan.optimizer is None:
+        batches, count = 1, batches  # With no update to wait for, the pipeline stays full.
+    repeats = plan.parts > 1 or plan.pipelined
+    repetition = Repetition(graph, plan, count, anchors) if repeats else None
+    micro_batches = count * plan.replicas * plan.ranks.count
 
     def one_batch(given: Mapping[str, Array]) -> tuple[list[Array], list[Array]]:
-        values = _inline(graph, given)
+        if repetition:
+            values, results = repetition.trace(given)
+        else:
+            values = known_values(graph, given)
+            inline(graph.nodes, [values])
+            results = [values[graph.anchors[name].value] for name in anchors]
         following = [
-            Array(values[root.value]) if (root := state[name].updated) else advance(given[name])
+            values[root.value]
+            if (root := state[name].updated)
+            else drawn(given[name], micro_batches)
             for name in updated
         ]
-        return following, [Array(values[graph.anchors[name].value]) for name in anchors]
+        return following, results
 
     def step(*arguments: Array) -> list[Array]:
         given = dict(zip([*state, *inputs], arguments, strict=True))
+        types = [graph.anchors[name].value.type for name in anchors]
         if batches == 1:
             following, results = one_batch(given)
-            return [*following, *results]
+            return [*following, *(x.astype(t.dtype) for x, t in zip(results, types, strict=True))]
         kinds = [plan.anchors[name].kind for name in anchors]
         kept = [i for i, kind in enumerate(kinds) if kind in ("Final", "Sum")]
         listed = [i for i in range(len(anchors)) if i not in kept]
-        types = [graph.anchors[name].value.type for name in anchors]
 
         def body(carried: list[Array], items: list[Array]) -> tuple[list[Array], list[Array]]:
             current = dict(zip([*updated, *inputs], carried[: len(updated)] + items, strict=True))
             following, results = one_batch(given | current)
             for i, total in zip(kept, carried[len(updated) :], strict=True):
                 result = results[i].astype(total.dtype)
-                following.append(_accumulate(total, result) if kinds[i] == "Sum" else result)
+                following.append(add_up(total, result) if kinds[i] == "Sum" else result)
             return following, [results[i] for i in listed]
 
         start = [given[name] for name in updated]
         start += [
-            zeros(types[i].shape, FLOAT32 if is_half(types[i].dtype) else types[i].dtype)
-            for i in kept
+            zeros(_axes(plan.replicas) + types[i].shape, sum_type(types[i].dtype)) for i in kept
         ]
         last, stacks = loop(body, start, [given[name] for name in inputs], length=batches)
         returned = dict(zip(kept, last[len(updated) :], strict=True))
@@ -67,26 +77,15 @@ def lower(graph: Graph, plan: Plan) -> StepProgram:
             returned[i] = stack[period - 1 :: period]
         return [*last[: len(updated)], *(returned[i].astype(x.dtype) for i, x in enumerate(types))]
 
-    leading = (batches,) if batches > 1 else ()
+    leading = _axes(batches, count, plan.replicas)
     types = [variable.value.type for variable in state.values()]
     types += [TensorType(leading + value.shape, value.dtype) for value in inputs.values()]
     program = prune(trace_function(step, types))
     return StepProgram(program, tuple(state), tuple(inputs), tuple(updated), anchors)
 
 
-def _accumulate(total: Array, result: Array) -> Array:
-    return total | result if total.dtype == np.bool_ else total + result
-
-
-def _inline(graph: Graph, given: Mapping[str, Array]) -> dict[Value, Var]:
-    """Record every node's program into the current trace."""
-    values = {x: Var.constant(x.constant) for x in graph.tensors.values() if x.constant is not None}
-    values |= {graph.tensors[name]: array.var for name, array in given.items()}
-    for node in graph.nodes:
-        with originating(repr(node)):
-            results = replay(node.program, [values[value] for value in node.operands])
-        values.update(zip(node.outputs, results, strict=True))
-    return values
+def _axes(*sizes: int) -> tuple[int, ...]:
+    return tuple(size for size in sizes if size > 1)
 
 
 def _disconnect_host(graph: Graph, plan: Plan) -> None:

@@ -10,6 +10,10 @@ RANDOM_SEED = "randomSeed___"
 ANCHOR_FINAL = "anchorFinal___"
 CONSTANT_VALUE = "ConstValue___"
 LOSS_SCALING = "lossScaling_"
+GLOBAL_NORM = "GlobalNorm___"
+MEAN_LOSS = "MeanLoss___"
+LOSS_SCALE_FACTOR = "lossScaleUpdateFactor"
+RESIDUAL = "Residual___"
 
 # Keyed by the X of PopART's `reservedXPrefix()`.
 RESERVED_PREFIXES = {
@@ -38,7 +42,19 @@ DEFAULT_SCALAR = "___default___"
 SPECIFIC_SCALAR = "___specific___"
 
 _RESERVED = re.compile(
-    "|".join([*RESERVED_PREFIXES.values(), ANCHOR_FINAL, DEFAULT_SCALAR, SPECIFIC_SCALAR])
+    "|".join(
+        [
+            *RESERVED_PREFIXES.values(),
+            *(
+                ANCHOR_FINAL,
+                DEFAULT_SCALAR,
+                SPECIFIC_SCALAR,
+                MEAN_LOSS,
+                LOSS_SCALE_FACTOR,
+                RESIDUAL,
+            ),
+        ]
+    )
 )
 
 

@@ -37,7 +37,7 @@ from popart.passes.patterns import Rewriter
 from popart.passes.pipeline import is_setting
 from popart.passes.updates import Step
 from popart.plan import Anchor, Plan
-from popart.ranks import ALONE, Ranks
+from popart.processes import ALONE, Ranks
 from popart.registry import defined_in, registry
 from popart.session import Session, Specialisation
 from popart.strings import STRING

@@ -1,5 +1,6 @@
 import ast
 import copy
+import inspect
 import json
 from pathlib import Path
 
@@ -156,7 +157,7 @@ def test_the_stub_lists_every_name():
     built_in = {
         name
         for name in registry.advertised("exports")
-        if getattr(popart, name).__module__.startswith("popart_")
+        if inspect.getmodule(getattr(popart, name)).__name__.startswith("popart_")
     }
     assert declared == {"*", *generated, *built_in}
     assert popart.reservedDefaultAdamBeta1Prefix() == "adamBeta1___default___"

@@ -14,6 +14,7 @@ from onnx import helper
 
 from popart import feeds
 from popart.api.draft import DEFAULT_ONNX_OPSET, Draft, make_attribute
+from popart.api.enums import RecomputeType
 from popart.api.node_attributes import NodeAttributes
 from popart.api.opsets import GRAPHCORE_DOMAIN, AiGraphcore, AiOnnx
 from popart.api.shapes import type_proto
@@ -125,6 +126,13 @@ class Builder(NodeAttributes):
         else:  # Before that, ONNX allows a Constant only floats.
             sizes = self.addInitializedInputTensor(data, name)
         return str(aiOnnx.reshape([args[0], sizes], debugContext=debugContext))
+
+    def checkpointOutput(self, nodeOutputNames: Sequence[str]) -> list[str]:
+        """Copies of these tensors that are kept for the backward pass, and never recomputed."""
+        copies = [str(self.aiGraphcore.nop([name])) for name in nodeOutputNames]
+        for name in copies:
+            self.recomputeOutputInBackwardPass(name, RecomputeType.Checkpoint)
+        return copies
 
     def createSubgraphBuilder(self) -> NoReturn:
         raise PopartError("subgraphs, and so Call, If, Loop and Scan, are not supported")

@@ -160,6 +160,7 @@ def _typed(name: str, value: Any, schema_type: Any) -> AttributeProto:
 
 class AiGraphcore(Opset):
     def _definitions(self) -> Mapping[str, AnyOp]:
+        registry.transforms()  # The collectives come with the transforms that serve them.
         ops = registry.ops(GRAPHCORE_DOMAIN).values()
         return {op.builder_name: op for op in ops if op.builder_name and op.since <= self.version}
 

@@ -196,6 +196,10 @@ class SessionOptions(EffectiveOptions, TransformOptions, HintOptions):
     def enableExplicitIR(self, enable: bool) -> None:
         self.useHostCopyOps = self.enableExplicitMainLoops = self.explicitRecomputation = enable
 
+    def check(self, *, training: bool) -> None:
+        """Refuse options that contradict each other, or that nothing installed would act on."""
+        _check(self, training)
+
     def getGlobalReplicationFactor(self) -> int:
         if self.enableDistributedReplicatedGraphs:
             return self.globalReplicationFactor
@@ -205,13 +209,15 @@ class SessionOptions(EffectiveOptions, TransformOptions, HintOptions):
 _SWITCHES = {
     "accumulationFactor": "enableGradientAccumulation",
     "replicatedGraphCount": "enableReplicatedGraphs",
+    "globalReplicationFactor": "enableDistributedReplicatedGraphs",
 }
 
 
-def check_options(options: SessionOptions, *, training: bool) -> None:
-    """Refuse options that contradict each other, or that nothing installed would act on."""
+def _check(options: SessionOptions, training: bool) -> None:
     for count, switch in _SWITCHES.items():
-        if (value := getattr(options, count)) != 1 and not getattr(options, switch):
+        if (value := getattr(options, count)) < 1 or value % 1:
+            raise PopartError(f"{count} must be a whole number of at least 1, got {value!r}")
+        if value != 1 and not getattr(options, switch):
             raise PopartError(f"{count} is {value}, which needs {switch} to be set too")
     if options.enableGradientAccumulation and not training:
         raise PopartError("enableGradientAccumulation needs a TrainingSession")

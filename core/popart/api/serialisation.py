@@ -20,8 +20,8 @@ _ALWAYS_PRESENT = {
 }
 
 
-def serialise(graph: Graph) -> str:
-    return json.dumps({graph.name: [_describe(node) for node in graph.nodes]})
+def serialise(graph: Graph, *, accumulates: bool) -> str:
+    return json.dumps({graph.name: [_describe(node, accumulates) for node in graph.nodes]})
 
 
 def _text(value: Any) -> str:
@@ -32,9 +32,11 @@ def _text(value: Any) -> str:
     return str(int(value) if isinstance(value, bool) else value)
 
 
-def _describe(node: Node) -> dict[str, Any]:
+def _describe(node: Node, accumulates: bool) -> dict[str, Any]:
     placed = {key: getattr(node.placement, field) for key, field in PLACEMENT_ATTRIBUTES.items()}
     attributes = _ALWAYS_PRESENT | node.attrs | node.annotations | placed
+    if accumulates and node.placement.per_update:
+        attributes["__execution_context"] = "AccumulateOuterFragment"
     return {
         "type": node.op_type,
         "name": node.name,

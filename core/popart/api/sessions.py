@@ -17,7 +17,7 @@ from popart.api.dataflow import DataFlow
 from popart.api.devices import DeviceInfo
 from popart.api.enums import IrSerializationFormat, SyntheticDataMode
 from popart.api.host_weights import HostWeights
-from popart.api.options import SessionOptions, check_options
+from popart.api.options import SessionOptions
 from popart.api.patterns import Patterns
 from popart.api.serialisation import serialise
 from popart.api.tensors import InputShapeInfo, TensorInfo
@@ -27,6 +27,8 @@ from popart.ir.graph import Graph
 from popart.onnx_io.exporter import save_model
 from popart.onnx_io.model import ModelSource, OnnxModel
 from popart.plan import Plan
+from popart.processes import ALONE
+from popart.registry import registry
 from popart.saved_state import with_state
 from popart.session import Session
 from popart.tensor_type import NDArray, TensorType, is_float
@@ -98,12 +100,15 @@ class _Session:
         _require("userOptions", options, SessionOptions)
         if optimizer is None and not data_flow.anchors():
             raise PopartError("inference needs at least one anchor in its DataFlow, got none")
-        check_options(options, training=optimizer is not None)
+        options.check(training=optimizer is not None)
         self.name, self.dataFlow, self._options = name, copy.copy(data_flow), copy.copy(options)
         self.accumulationFactor = options.accumulationFactor
         self.replicationFactor = options.replicatedGraphCount
         self._report_progress(0)
         mode = options.syntheticDataMode
+        ranks = registry.export("ranks")() if options.enableDistributedReplicatedGraphs else ALONE
+        self._constant_weights = options.constantWeights and optimizer is None
+        self._session = Session(model, device.create(), constant_weights=self._constant_weights)
         plan = Plan(
             {anchor: data_flow.art(anchor).anchor for anchor in data_flow.anchors()},
             data_flow.batchesPerStep(),
@@ -112,9 +117,9 @@ class _Session:
             patterns=patterns.selected(),
             options=vars(self._options),
             synthetic=None if mode is SyntheticDataMode.Off else partial(_synthesise, mode),
+            ranks=ranks,
+            ipus=self._session.device.ipus,
         )
-        self._constant_weights = options.constantWeights and optimizer is None
-        self._session = Session(model, device.create(), constant_weights=self._constant_weights)
         self._compiled = self._session.specialise(plan, _input_types(self._session.model, shapes))
         self._host = HostWeights(self._session, self._compiled.graph)
         self._awaits_weights = optimizer is not None and bool(self._session.weight_names)
@@ -135,7 +140,7 @@ class _Session:
         return Streams(step.inputs, step.anchors, weights)
 
     def _serializeIr(self, format: IrSerializationFormat = IrSerializationFormat.JSON) -> str:
-        return serialise(self.ir)
+        return serialise(self.ir, accumulates=self.accumulationFactor > 1)
 
     def getInfo(self, tensorId: str) -> TensorInfo:
         """A tensor's type for one batch."""
@@ -192,6 +197,10 @@ class _Session:
     def weightsFromHost(self) -> None:
         """Give the device the host's copy of the weights and of the optimizer's state."""
         self._host.to_device()
+        if (ranks := self._compiled.plan.ranks).count > 1:
+            shared = [*self._session.weight_names, *self._host.state_names]
+            self._session.write({x: ranks.broadcast(self._session.read(x)) for x in shared})
+            self._host.from_device()
         self._awaits_weights = False
 
     def weightsToHost(self) -> None:
@@ -229,6 +238,9 @@ class _Session:
     def modelToHost(self, filename: str | os.PathLike[str]) -> None:
         """Save the model, atomically, with the device's weights and optimizer state."""
         self._host.check_sent()
+        self._compiled.plan.ranks.on_first(partial(self._save, filename))
+
+    def _save(self, filename: str | os.PathLike[str]) -> None:
         saved = [] if self._options.disableOptimizerStateTensorStreams else self._host.state_names
         model = with_state(self._session.model, {name: self._session.read(name) for name in saved})
         save_model(model, self._session.weights(), filename)

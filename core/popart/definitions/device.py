@@ -40,6 +40,8 @@ class Device(ABC):
     """
 
     name: ClassVar[str]
+    ipus: int | None = None
+    """How many IPUs there are for virtual graphs and replicas. None sets no limit."""
 
     @abstractmethod
     def write(self, name: str, value: NDArray) -> None:

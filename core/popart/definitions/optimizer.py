@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from numbers import Real
 from typing import Annotated, Any, NamedTuple, TypeAlias, TypeVar
 
 from popart.array import Array
@@ -18,6 +20,16 @@ Hyper: TypeAlias = Annotated[Array | float, "hyperparameter"]
 
 CheckFunction: TypeAlias = Callable[[Mapping[str, float], Mapping[str, Any]], None]
 F = TypeVar("F", bound=Callable[..., Any])
+
+# Settings that any optimizer may have. Its rule does not see them.
+CLIP_NORMS, ACCUMULATOR_TYPE = "clip_norms", "accumulator_type"
+
+
+class ClipNorm(NamedTuple):
+    """Weights whose gradients are scaled together to at most a norm. None means all weights."""
+
+    weights: tuple[str, ...] | None
+    max_norm: float
 
 
 class Hyperparameter(NamedTuple):
@@ -102,9 +114,23 @@ class Optimizer:
 
     def check(self) -> None:
         """Refuse values that the rule cannot use."""
+        _check_clipping(self.settings.get(CLIP_NORMS, ()))
         for weight in ("", *self.specific):
             with blame(f"optimizer {self.rule.name!r}" + (f" on {weight!r}" if weight else "")):
                 if not 0 < (scale := self.loss_scaling.value) < math.inf:
                     raise PopartError(f"the loss scaling must be finite and positive, got {scale}")
                 if self.rule.check_function:
                     self.rule.check_function(self.numbers_for(weight), self.settings)
+
+
+def _check_clipping(groups: Sequence[ClipNorm]) -> None:
+    for weights, limit in groups:
+        if not isinstance(limit, Real) or not 0 < limit < math.inf:
+            raise PopartError(f"the norm to clip to must be finite and positive, got {limit!r}")
+        if weights is None and len(groups) > 1:
+            raise PopartError(f"clipping all weights must be the only group, got {len(groups)}")
+    for name, count in Counter(name for each in groups for name in each.weights or ()).items():
+        if count > 1:
+            raise PopartError(
+                f"the weight {name!r} can be clipped once, but is listed {count} times"
+            )

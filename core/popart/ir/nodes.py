@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from popart.array import Array
 from popart.definitions.op import AnyOp, Call
 from popart.primitives import Program
 from popart.tensor_type import DType, NDArray, Shape, TensorType
@@ -17,6 +19,8 @@ class Placement:
     virtual_graph: int | None = None
     pipeline_stage: int | None = None
     execution_phase: int | None = None
+    per_update: bool = False
+    """Whether it runs once after an update's micro-batches, and not for each of them."""
 
 
 # The ONNX attribute that carries each field of a placement.
@@ -38,6 +42,8 @@ class Value:
     uses: dict[tuple[Node, int], None] = field(default_factory=dict)
     """Each consumer with the input's index, as an ordered set."""
     roots: list[Root] = field(default_factory=list)
+    following: Root | None = None
+    """What it holds in the next micro-batch. If it is no variable, an update starts it at 0."""
 
     @property
     def shape(self) -> Shape:
@@ -86,6 +92,8 @@ class Node:
     annotations: dict[str, Any] = field(default_factory=dict)
     """Attributes that are for passes and devices, such as the patterns to exclude."""
     outputs: list[Value] = field(default_factory=list)
+    exchange: Callable[[Sequence[Array]], Sequence[Array]] | None = None
+    """For a collective, in place of `program`: from each replica's input to each one's output."""
 
     @property
     def op_type(self) -> str:

@@ -68,7 +68,7 @@ def apply_patterns(graph: Graph, patterns: Iterable[Pattern]) -> None:
     budget = _REWRITES_PER_NODE * (len(pending) + 1)
     while pending:
         node = pending.popleft()
-        if node not in graph:
+        if node not in graph or node.exchange:
             continue
         consumers = [consumer for value in node.outputs for consumer in value.consumers]
         if graph.fold(node):

@@ -3,36 +3,57 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 import numpy.typing as npt
 
 from popart import names
-from popart.array import Array, Operand, asarray
+from popart.array import Array, Operand, asarray, maximum
 from popart.array.tracing import Trace, tracing
 from popart.definitions.op import Op
-from popart.definitions.optimizer import Hyperparameter, Optimizer
+from popart.definitions.optimizer import ACCUMULATOR_TYPE, CLIP_NORMS, Hyperparameter, Optimizer
 from popart.errors import PopartError, blame, not_found
 from popart.ir.graph import Graph
 from popart.ir.nodes import Placement, Value
+from popart.passes.clipping import ClipGroup, clip_groups
 from popart.passes.hyperparameters import hyperparameter_name, loss_scale_name, scalar
 from popart.primitives import Program, Var, prune
-from popart.tensor_type import FLOAT32, Shape, is_half
+from popart.tensor_type import FLOAT32, FLOAT64, Shape, is_half
 
 
 class Step:
     """One weight's update, as an optimizer's rule sees it."""
 
-    def __init__(self, graph: Graph, trace: Trace, name: str, gradient: Value) -> None:
-        self._graph, self._trace = graph, trace
+    def __init__(
+        self, graph: Graph, trace: Trace, name: str, gradient: Value, group: ClipGroup | None
+    ) -> None:
+        self._graph, self._trace, self._group = graph, trace, group
         self._values: dict[Var, Value] = {}
         self._variables: dict[Var, str] = {}
-        self._placement = gradient.producer.placement if gradient.producer else Placement()
+        placement = gradient.producer.placement if gradient.producer else Placement()
+        self._placement = replace(placement, per_update=True)
         self.name = name
         """The weight's name."""
         self.weight = self._read_variable(name)
-        self.grad = self.read(gradient)
+        self.unclipped = self.read(gradient)
+        """`grad` before clipping, for a rule that has something to add before it calls `clip`."""
+
+    @cached_property
+    def grad(self) -> Array:
         """The gradient, with any loss scaling divided out; float32 for a half-precision weight."""
+        return self.clip(self.unclipped)
+
+    def clip(self, gradient: Array) -> Array:
+        """Scale `gradient` along with the others of its group, if the weight is in one."""
+        if (group := self._group) is None:
+            return gradient
+        # In float64 the squares of exploding gradients, the very ones to clip, stay finite.
+        square = self.compute((gradient.astype(FLOAT64) ** 2).sum(), op_type="ReduceSumSquare")
+        group.squares.append(self._values[square.var])
+        factor = group.max_norm / maximum(self.read(group.norm), group.max_norm)
+        return gradient * factor.astype(gradient.dtype)
 
     def read(self, value: Value) -> Array:
         """Any tensor of the graph."""
@@ -104,6 +125,7 @@ def add_updates(graph: Graph, optimizer: Optimizer) -> None:
     weights = [name for name, variable in graph.variables.items() if variable.is_weight]
     for name in optimizer.specific.keys() - weights:
         raise not_found("weight", name, weights)
+    groups = clip_groups(optimizer.settings.get(CLIP_NORMS, ()), dict.fromkeys(weights))
     # In the order in which gradients become ready, so that each is used up at once.
     order = {node: index for index, node in enumerate(graph.nodes)}
     ready = {
@@ -112,8 +134,10 @@ def add_updates(graph: Graph, optimizer: Optimizer) -> None:
     for name in sorted(ready, key=ready.__getitem__):
         root = graph.gradients.pop(name)
         with blame(f"optimizer {optimizer.rule.name!r} on {name!r}"), tracing() as trace:
-            _update(graph, optimizer, Step(graph, trace, name, root.value))
+            _update(graph, optimizer, Step(graph, trace, name, root.value, groups.get(name)))
         root.release()
+    for group in dict.fromkeys(groups.values()):
+        group.finish(graph)
 
 
 def _update(graph: Graph, optimizer: Optimizer, step: Step) -> None:
@@ -122,11 +146,13 @@ def _update(graph: Graph, optimizer: Optimizer, step: Step) -> None:
         return asarray(data) if given.constant else step.read(graph.variable(name, data))
 
     weight = graph.variables[step.name].value
-    gradient = step.grad.astype(FLOAT32) if is_half(step.grad.dtype) else step.grad
+    gradient = step.unclipped.astype(FLOAT32) if is_half(step.unclipped.dtype) else step.unclipped
     unscale = 1 / read(loss_scale_name(graph), optimizer.loss_scaling)
-    step.grad = gradient * unscale.astype(gradient.dtype)
+    step.unclipped = gradient * unscale.astype(gradient.dtype)
     hyperparameters = {
         key: read(hyperparameter_name(optimizer, key, weight), given)
         for key, given in optimizer.values_for(step.name).items()
     }
-    optimizer.rule.function(step, **hyperparameters, **optimizer.settings)
+    shared = CLIP_NORMS, ACCUMULATOR_TYPE
+    settings = {key: each for key, each in optimizer.settings.items() if key not in shared}
+    optimizer.rule.function(step, **hyperparameters, **settings)

@@ -56,6 +56,7 @@ def _rule(
         max_weight_norm=norm if mode in (AdamMode.Lamb, AdamMode.LambNoBias) else None,
         first_dtype=first_type,
         second_dtype=second_type,
+        clips_decay=True,
     ).update(step)
 
 
@@ -90,7 +91,7 @@ class Adam(KeyedOptimizer):
         accum_type: popart.DataType = popart.DataType.UNDEFINED,
         accl1_type: popart.DataType = popart.DataType.UNDEFINED,
         accl2_type: popart.DataType = popart.DataType.UNDEFINED,
-        clip_norm_settings: Sequence[object] = (),
+        clip_norm_settings: Sequence[popart.ClipNormSettings] = (),
         scaled_optimizer_state: bool = False,
         debugContext: str = "adam",
     ) -> None:
@@ -99,6 +100,7 @@ class Adam(KeyedOptimizer):
             _DEFAULTS,
             {_OLD_KEYS.get(key, key): pair for key, pair in values.items()},
             clip_norm_settings,
+            accum_type,
             mode=member(AdamMode, mode),
             corrects_bias=mode not in (AdamMode.AdamNoBias, AdamMode.LambNoBias),
             weight_decay_mode=member(WeightDecayMode, weight_decay_mode),

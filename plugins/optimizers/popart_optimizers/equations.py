@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from enum import Enum
 
 from popart.array import Array, Operand, asarray, maximum, minimum, sqrt, where
 from popart.plugin import FLOAT32, FLOAT64, RESERVED_PREFIXES, DType, PopartError, Step, is_half
@@ -16,6 +17,7 @@ from popart.plugin import FLOAT32, FLOAT64, RESERVED_PREFIXES, DType, PopartErro
 COMBINED = RESERVED_PREFIXES["Accl"]
 FIRST = RESERVED_PREFIXES["Accl1"]
 SECOND = RESERVED_PREFIXES["Accl2"]
+THIRD = RESERVED_PREFIXES["Accl3"]
 
 
 def scalars(*hyperparameters: Operand) -> list[Array]:
@@ -113,6 +115,10 @@ class Moments:
     """Given for LAMB, which sizes each weight's step by the ratio of two norms."""
     first_dtype: DType | None = None
     second_dtype: DType | None = None
+    clips_decay: bool = False
+    """PopART clips the gradient after adding the weight decay to it, and PyTorch before."""
+    eps_in_maximum: bool = False
+    """Where PyTorch's AdaMax adds its epsilon."""
 
     def update(self, step: Step) -> None:
         direction = self._direction(step, *self._moments(step))
@@ -127,15 +133,19 @@ class Moments:
         step.assign(step.weight, result, op_type="AdamVarUpdate")
 
     def _moments(self, step: Step) -> tuple[Array, Array]:
-        gradient = step.grad
-        if not self.decoupled_decay:
-            gradient += _weighted(step.weight, self.weight_decay)
+        if self.decoupled_decay:
+            gradient = step.grad
+        elif self.clips_decay:
+            gradient = step.clip(step.unclipped + _weighted(step.weight, self.weight_decay))
+        else:
+            gradient = step.grad + _weighted(step.weight, self.weight_decay)
         first = step.state(FIRST, dtype=self.first_dtype)
         second = step.state(SECOND, dtype=self.second_dtype)
         mean = _weighted(first, self.beta1) + _weighted(gradient, 1 - self.beta1, self.scaling)
         spread = _weighted(second, self.beta2)
         if self.infinity_norm:
-            spread = maximum(spread, _weighted(abs(gradient), self.scaling))
+            floor = self.eps.astype(gradient.dtype) if self.eps_in_maximum else 0
+            spread = maximum(spread, _weighted(abs(gradient) + floor, self.scaling))
         else:
             spread += _weighted(gradient, 1 - self.beta2, self.scaling**2) * gradient
         return (
@@ -152,7 +162,9 @@ class Moments:
             root = gain if self.infinity_norm else sqrt(1 - self.beta2**count)
             gain, eps = root / (1 - self.beta1**count), eps * root
         size = _wide(second) if self.infinity_norm else sqrt(_wide(second))
-        return _weighted(first, gain) / (size + eps.astype(size.dtype))
+        if not self.eps_in_maximum:
+            size += eps.astype(size.dtype)
+        return _weighted(first, gain) / size
 
 
 def _trust_ratio(step: Step, direction: Array, max_weight_norm: Array) -> Array:
@@ -165,6 +177,73 @@ def _trust_ratio(step: Step, direction: Array, max_weight_norm: Array) -> Array:
     return where((above == 0) | (below == 0), 1, above / below)
 
 
+class AdaptiveMode(Enum):
+    AdaGrad = 0
+    RMSProp = 1
+    CenteredRMSProp = 2
+    AdaDelta = 3
+
+
+@dataclass(frozen=True, eq=False)
+class Squares:
+    """AdaGrad, RMSProp and AdaDelta, which divide the gradient by a root of its past squares."""
+
+    learning_rate: Array
+    weight_decay: Array
+    alpha: Array
+    momentum: Array
+    eps: Array
+    mode: AdaptiveMode
+    decoupled_decay: bool = False
+    like_tensorflow: bool = False
+    """The squares start at 1, epsilon is under the root, and the momentum holds the rate."""
+    dtypes: tuple[DType | None, ...] = (None, None, None)
+
+    def update(self, step: Step) -> None:
+        gradient, kept, rate = step.grad, _wide(step.weight), self.learning_rate
+        if not self.decoupled_decay:
+            gradient += _weighted(step.weight, self.weight_decay)
+        elif not self.weight_decay.is_always(0):
+            kept = _weighted(kept, 1 - rate * self.weight_decay)
+        direction = self._direction(step, gradient)
+        if not self.momentum.is_always(0):
+            if self.like_tensorflow:
+                direction, rate = _weighted(direction, rate), asarray(1.0, FLOAT64)
+            velocity = step.state(THIRD, dtype=self.dtypes[2])
+            result = _weighted(velocity, self.momentum) + direction
+            direction = step.assign(velocity, result, op_type="Accumulate")
+        step.assign(step.weight, kept - _weighted(direction, rate), op_type="ScaledVarUpdate")
+
+    def _follow(self, step: Step, average: Array, term: Array) -> Array:
+        result = _weighted(average, self.alpha) + _weighted(term, 1 - self.alpha)
+        return _wide(step.assign(average, result, op_type="Accumulate"))
+
+    def _direction(self, step: Step, gradient: Array) -> Array:
+        eps, name = (
+            self.eps.astype(gradient.dtype),
+            RESERVED_PREFIXES["AdaptiveUpdater"] + step.name,
+        )
+        squares = step.state(FIRST, dtype=self.dtypes[0], initial=int(self.like_tensorflow))
+        if self.mode is AdaptiveMode.AdaGrad:
+            squares = _wide(
+                step.assign(squares, _wide(squares) + gradient**2, op_type="Accumulate")
+            )
+        else:
+            squares = self._follow(step, squares, gradient**2)
+        if self.mode is AdaptiveMode.AdaDelta:
+            moves = step.state(SECOND, dtype=self.dtypes[1])
+            direction = gradient * sqrt(_wide(moves) + eps) / sqrt(squares + eps)
+            direction = step.compute(direction, op_type="AdaDeltaUpdater", name=name)
+            self._follow(step, moves, direction**2)
+            return direction
+        if self.mode is AdaptiveMode.CenteredRMSProp:
+            mean = self._follow(step, step.state(SECOND, dtype=self.dtypes[1]), gradient)
+            # Under a steady gradient, rounding can take the variance below zero.
+            squares = maximum(squares - mean**2, 0)
+        size = sqrt(squares + eps) if self.like_tensorflow else sqrt(squares) + eps
+        return step.compute(gradient / size, op_type="RMSPropUpdater", name=name)
+
+
 def check_values(values: Mapping[str, float], settings: Mapping[str, object]) -> None:
     """Refuse values with which the equations above would not descend, or would divide by zero."""
     for key, value in values.items():
@@ -175,5 +254,8 @@ def check_values(values: Mapping[str, float], settings: Mapping[str, object]) ->
     for key in ("beta1", "beta2"):
         if values.get(key, 0) >= 1 and settings.get("corrects_bias", True):
             raise PopartError(f"{key} must be below 1, got {values[key]}")
+    for key in ("alpha", "rho"):
+        if values.get(key, 0) > 1:
+            raise PopartError(f"{key} must be at most 1, got {values[key]}")
     if (values.get("nesterov") or settings.get("nesterov")) and values["dampening"]:
         raise PopartError(f"Nesterov momentum needs a dampening of 0, got {values['dampening']}")

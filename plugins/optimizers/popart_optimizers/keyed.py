@@ -9,6 +9,9 @@ from typing import Any, TypeAlias, TypeVar
 
 import popart
 from popart.plugin import (
+    ACCUMULATOR_TYPE,
+    CLIP_NORMS,
+    ClipNorm,
     Hyperparameter,
     Optimizer,
     PopartError,
@@ -47,7 +50,8 @@ class KeyedOptimizer(Optimizer):
         rule: UpdateRule,
         defaults: Mapping[str, float],
         values: Values,
-        clip_norm_settings: Sequence[object],
+        clip_norm_settings: Sequence[popart.ClipNormSettings],
+        accumulator_type: popart.DataType,
         **settings: Any,
     ) -> None:
         self._keys = {camel_case(key): key for key in defaults}
@@ -55,8 +59,8 @@ class KeyedOptimizer(Optimizer):
             key if key in _UNPREFIXED else camel_case(f"default_{key}"): key for key in defaults
         }
         with blame(f"optimizer {rule.name!r}"):
-            if clip_norm_settings:
-                raise PopartError("clipping by norm is not supported; leave clip_norm_settings out")
+            settings[CLIP_NORMS] = tuple(map(_clip_norm, clip_norm_settings))
+            settings[ACCUMULATOR_TYPE] = member(popart.DataType, accumulator_type).dtype
             given = _parse(values, keys | {"lossScaling": "loss_scaling"})
         scaling = given.pop("loss_scaling", Hyperparameter(1.0))
         unset = {key: Hyperparameter(value) for key, value in defaults.items()}
@@ -87,6 +91,12 @@ def member(kind: type[E], value: E) -> E:
     if not isinstance(value, kind):
         raise PopartError(f"needs a popart.{kind.__name__}, got {value!r}")
     return value
+
+
+def _clip_norm(given: object) -> ClipNorm:
+    if not isinstance(given, popart.ClipNormSettings) or isinstance(given.weightIds, str):
+        raise PopartError(f"needs a ClipNormSettings with a list of weights, got {given!r}")
+    return ClipNorm(None if given.weightIds is None else tuple(given.weightIds), given.maxNorm)
 
 
 def _parse(values: Values, keys: Mapping[str, str]) -> dict[str, Hyperparameter]:

@@ -54,6 +54,8 @@ def _restate(state: Mapping[str, NDArray], before: Snapshot, after: Snapshot) ->
     ratio = new["velocity_scaling"] / old["velocity_scaling"]
     if FIRST in state:
         return {} if ratio == 1 else {FIRST: state[FIRST] * ratio}
+    if COMBINED not in state:
+        return {}
     # A momentum of zero has left nothing of the velocity, which then starts again from rest.
     ratio *= new["momentum"] / old["momentum"] if old["momentum"] else 0
     old_decay, new_decay = (
@@ -82,7 +84,7 @@ class SGD(KeyedOptimizer):
     def __init__(
         self,
         pyd: Values,
-        clip_norm_settings: Sequence[object] = (),
+        clip_norm_settings: Sequence[popart.ClipNormSettings] = (),
         accumulatorAndMomentum: SGDAccumulatorAndMomentum = SGDAccumulatorAndMomentum.Combined,
         accumType: popart.DataType = popart.DataType.UNDEFINED,
         accl1Type: popart.DataType = popart.DataType.UNDEFINED,
@@ -95,6 +97,7 @@ class SGD(KeyedOptimizer):
             _DEFAULTS,
             pyd,
             clip_norm_settings,
+            accumType,
             combined=combined,
             velocity_type=None if combined else accl1Type.dtype,
         )
@@ -120,7 +123,7 @@ class ConstSGD(SGD):
         learning_rate: float,
         weight_decay: float = 0.0,
         loss_scaling: float = 1.0,
-        clip_norm_settings: Sequence[object] = (),
+        clip_norm_settings: Sequence[popart.ClipNormSettings] = (),
     ) -> None:
         values = {
             "defaultLearningRate": (learning_rate, True),

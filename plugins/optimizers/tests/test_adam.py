@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import popart
+from popart.plugin import registry
 
 VALUES = {"LearningRate": 0.05, "WeightDecay": 0.1, "Beta1": 0.8, "Beta2": 0.95, "Eps": 1e-2}
 VALUES["MaxWeightNorm"] = 2.0  # Above the norm of one weight, and below that of the other.
@@ -81,3 +82,10 @@ def test_refuses_bad_values():
         popart.Adam({"defaultEps": (0, True)})
     with pytest.raises(popart.popart_exception, match=r"needs a popart\.AdamMode, got 'Lamb'"):
         popart.Adam({}, mode="Lamb")
+
+
+def test_lamb_by_name(problem):
+    keys = "learning_rate", "weight_decay", "beta1", "beta2", "eps", "max_weight_norm"
+    task = problem(registry.optimizer("lamb")(**dict(zip(keys, VALUES.values(), strict=True))))
+    task.train()
+    task.assert_weights({name: textbook(task, name, "Lamb", "Decay") for name in "ab"})

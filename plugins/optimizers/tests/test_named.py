@@ -4,7 +4,8 @@ import torch
 
 from popart.plugin import Hyperparameter, PopartError, registry
 
-PEERS = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
+NAMES = "SGD", "Adam", "AdamW", "Adamax", "RMSprop", "Adagrad", "Adadelta"
+PEERS = {name.lower(): getattr(torch.optim, name) for name in NAMES}
 
 
 def train_with_pytorch(task, name, rates=None, **keywords):
@@ -34,6 +35,14 @@ def train_with_pytorch(task, name, rates=None, **keywords):
         ("adam", {"learning_rate": 0.05, "weight_decay": 0.2, "eps": 1e-2}),
         ("adamw", {}),
         ("adamw", {"learning_rate": 0.05, "weight_decay": 0.2, "beta1": 0.0, "beta2": 0.9}),
+        ("adamax", {}),
+        ("adamax", {"learning_rate": 0.05, "weight_decay": 0.2, "eps": 1e-1}),
+        ("rmsprop", {}),
+        ("rmsprop", {"alpha": 0.8, "weight_decay": 0.2, "momentum": 0.5, "centered": True}),
+        ("adagrad", {}),
+        ("adagrad", {"learning_rate": 0.1, "weight_decay": 0.2, "eps": 1e-1}),
+        ("adadelta", {}),
+        ("adadelta", {"rho": 0.5, "weight_decay": 0.2, "eps": 1e-2}),
     ],
 )
 def test_matches_pytorch(problem, name, keywords):

@@ -124,11 +124,6 @@ def test_refused_specific_values_are_not_kept():
     assert optimizer.weightDecays().get("w").val() == 0
 
 
-def test_refuses_clipping():
-    with pytest.raises(popart.popart_exception, match="clipping by norm is not supported"):
-        popart.ConstSGD(0.1, clip_norm_settings=[popart.ClipNormSettings.clipAllWeights(1.0)])
-
-
 def test_a_constant_cannot_change(problem):
     task = problem(popart.ConstSGD(0.1))
     task.step(task.batches[0])

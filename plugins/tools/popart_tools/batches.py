@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from numbers import Integral
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -14,6 +14,13 @@ Batch: TypeAlias = Mapping[str, Any]
 Data: TypeAlias = Batch | Iterable[Batch]
 
 DEFAULT_BATCH_SIZE = 32
+
+
+class Portion(NamedTuple):
+    batch: dict[str, NDArray]
+    examples: int
+    rows: int | None
+    """If filler follows the batch's examples, how many those are."""
 
 
 def as_batch(batch: object) -> dict[str, NDArray]:
@@ -48,7 +55,7 @@ def take_rows(arrays: Mapping[str, NDArray], rows: NDArray) -> dict[str, NDArray
     return taken
 
 
-def _fixed_batch_size(model: OnnxModel) -> int | None:
+def fixed_batch_size(model: OnnxModel) -> int | None:
     sizes = {declared.shape[0] for declared in model.inputs.values() if declared.shape}
     size = sizes.pop() if len(sizes) == 1 else None
     return size if isinstance(size, int) else None
@@ -58,10 +65,19 @@ class Batches:
     """Data that can be gone through once for each epoch."""
 
     def __init__(
-        self, model: OnnxModel, data: Data, batch_size: int | None, passes: int, fill: bool = True
+        self,
+        model: OnnxModel,
+        data: Data,
+        batch_size: int | None,
+        passes: int,
+        fill: bool = True,
+        parts: int = 1,
     ) -> None:
-        self._inputs, self._fill = model.inputs, fill
-        self._fixed = _fixed_batch_size(model)
+        """Each batch is for that many `parts`, which are micro-batches."""
+        self._inputs, self._fill, self._parts = model.inputs, fill, parts
+        self._fixed = self._filled = (fixed := fixed_batch_size(model)) and fixed * parts
+        self.layout = "an iterable of batches"
+        """What a position in an epoch depends on."""
         self.arrays: dict[str, NDArray] | None = None
         self.count: int | None
         """How many batches make an epoch, if that is known."""
@@ -70,6 +86,9 @@ class Batches:
             self._examples = count_examples(self.arrays)
             self._size = self._choose_size(batch_size)
             self._check_filler(self._examples)
+            self.layout = f"{self._examples} examples in batches of {self._size}"
+            if parts > 1:  # Cut into as many parts, a short batch would make tiny ones.
+                self._filled = self._fixed or min(self._size, self._examples)
             self.count = -(-self._examples // self._size)
             for name, declared in model.inputs.items():
                 if name in self.arrays and not is_float(declared.dtype):
@@ -94,10 +113,11 @@ class Batches:
 
     def _choose_size(self, asked: int | None) -> int:
         if asked is None:
-            return self._fixed or DEFAULT_BATCH_SIZE
+            return self._fixed or DEFAULT_BATCH_SIZE * self._parts
         if self._fixed not in (None, whole_number("batch_size", asked, 1)):
+            parts = f" in {self._parts} parts" if self._parts > 1 else ""
             raise PopartError(
-                f"the model was exported for batches of {self._fixed}, got a batch size of "
+                f"the model was exported for batches of {self._fixed}{parts}, got a batch size of "
                 f"{asked}; leave it out, or export the model with a symbolic first dimension"
             )
         return asked
@@ -109,20 +129,16 @@ class Batches:
                 f"so it needs a multiple of that, got {examples}"
             )
 
-    def epoch(
-        self, shuffler: np.random.Generator | None = None
-    ) -> Iterator[tuple[dict[str, NDArray], int, int | None]]:
-        """Each batch, its number of examples, and that number again if filler follows them.
-
-        A model with a fixed batch size has its short batch filled by repeating that batch's rows.
-        """
+    def epoch(self, shuffler: np.random.Generator | None = None) -> Iterator[Portion]:
+        """A model with a fixed batch size has its short batch filled by repeating its rows."""
         batches = self._split(self.arrays, shuffler) if self.arrays else self._read()
         for batch, rows in batches:
-            if self._fixed and rows < self._fixed:
+            if self._filled and rows < self._filled:
                 self._check_filler(rows)
-                yield take_rows(batch, np.arange(self._fixed) % count_examples(batch)), rows, rows
+                filled = take_rows(batch, np.arange(self._filled) % count_examples(batch))
+                yield Portion(filled, rows, rows)
             else:
-                yield batch, rows, None
+                yield Portion(batch, rows, None)
 
     def _split(
         self, arrays: Mapping[str, NDArray], shuffler: np.random.Generator | None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 import numpy as np
 import safetensors.numpy
@@ -18,12 +18,26 @@ _HEADER = "popart_checkpoint"
 _PREFIX = "state/"
 
 
+@dataclass
+class Position:
+    """How far an unfinished epoch has got."""
+
+    layout: str
+    """How its data was cut into steps."""
+    first_step: int
+    steps: int = 0
+    examples: int = 0
+    total_loss: float = 0.0
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     model: str
     """The model's `fingerprint`."""
     optimizer: str
     steps: int
+    epochs: int
+    position: Position | None
     seed: int
     batch_types: dict[str, TensorType] | None
     """Those of a batch that was trained on. The optimizer's state is laid out from them."""
@@ -36,6 +50,8 @@ class Checkpoint:
             "model": self.model,
             "optimizer": self.optimizer,
             "steps": self.steps,
+            "epochs": self.epochs,
+            "position": self.position and asdict(self.position),
             "seed": self.seed,
             "batch": {name: [x.shape, x.dtype.name] for name, x in types} or None,
         }
@@ -58,8 +74,11 @@ class Checkpoint:
                 name: TensorType(tuple(shape), np.dtype(dtype))
                 for name, (shape, dtype) in header["batch"].items()
             }
-            steps, seed = int(header["steps"]), int(header["seed"])
-            return cls(header["model"], header["optimizer"], steps, seed, types, state)
+            steps, epochs, seed = (int(header[key]) for key in ("steps", "epochs", "seed"))
+            position = header["position"] and Position(**header["position"])
+            return cls(
+                header["model"], header["optimizer"], steps, epochs, position, seed, types, state
+            )
         except OSError as error:
             raise PopartError(f"cannot be read: {error.strerror or error}") from None
         except (safetensors.SafetensorError, KeyError, TypeError, ValueError):

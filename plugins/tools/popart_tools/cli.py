@@ -22,8 +22,29 @@ def _add_train(parser: argparse.ArgumentParser) -> None:
     )
     add("--epochs", metavar="N", type=int, default=1, help="default: 1")
     add("--batch-size", metavar="N", type=int, help="default: the model's fixed size, or else 32")
-    add("--optimizer", metavar="NAME", default="adamw", help="adamw (the default), adam or sgd")
-    add("--learning-rate", "--lr", metavar="RATE", type=float, help="default: 0.001")
+    add(
+        "--optimizer",
+        metavar="NAME",
+        default="adamw",
+        help="default: adamw; `popart plugins` lists all",
+    )
+    add("--learning-rate", "--lr", metavar="RATE", type=float, help="default: the optimizer's")
+    add(
+        "--schedule",
+        metavar="SHAPE",
+        default="constant",
+        help="constant (default), linear or cosine",
+    )
+    add("--warmup", metavar="STEPS", type=int, default=0, help="for the learning rate to rise in")
+    add("--max-gradient-norm", metavar="NORM", type=float, help="clip the gradients to this")
+    add(
+        "--accumulate", metavar="N", type=int, default=1, help="cut each batch in N, to save memory"
+    )
+    add("--recompute", action="store_true", help="keep fewer activations, to save memory")
+    add(
+        "--checkpoint", metavar="FILE", type=Path, help="written after each epoch, and resumed from"
+    )
+    add("--checkpoint-every", metavar="STEPS", type=int, help="write the checkpoint this often too")
     add("--train", metavar="PATTERN", action="append", help="train only these weights; repeatable")
     add("--freeze", metavar="PATTERN", action="append", help="keep these weights; repeatable")
     add(

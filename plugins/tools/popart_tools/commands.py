@@ -8,13 +8,20 @@ import tempfile
 from argparse import Namespace
 from pathlib import Path
 
+import numpy as np
+
+import popart
 from popart.plugin import NDArray, PopartError, registry
+from popart_tools.batches import whole_number
 from popart_tools.data_files import hold_out, read_arrays
 from popart_tools.progress import describe_epoch
+from popart_tools.schedules import Schedule
 from popart_tools.trainer import Trainer
 
 
 def _say(message: object) -> None:
+    if popart.ranks().index:
+        return
     try:
         print(message, flush=True)
     except BrokenPipeError:
@@ -23,7 +30,7 @@ def _say(message: object) -> None:
 
 
 def train(arguments: Namespace) -> None:
-    _check_destination(arguments.destination, arguments.data, arguments.validation)
+    popart.ranks().on_first(lambda: _check_files(arguments))
     trainer = Trainer(
         arguments.model,
         arguments.loss,
@@ -35,19 +42,52 @@ def train(arguments: Namespace) -> None:
         output=arguments.output_tensor,
         class_axis=arguments.class_axis,
         seed=arguments.seed,
+        options=_options(arguments),
+        max_gradient_norm=arguments.max_gradient_norm,
     )
     data, validation = _read_data(arguments)
+    epochs = whole_number("epochs", arguments.epochs, 1)
+    if arguments.schedule != "constant" or arguments.warmup:
+        steps = epochs * (trainer.steps_per_epoch(data, arguments.batch_size) or 0)
+        peak = trainer.learning_rate
+        trainer.learning_rate = Schedule(arguments.schedule, peak, steps, arguments.warmup)
+    checkpoint = arguments.checkpoint
+    # If the first rank has the file, a rank that lacks it must fail, and not start afresh.
+    if checkpoint and popart.ranks().broadcast(np.array(checkpoint.exists())):
+        trainer.load_checkpoint(checkpoint)
+        _say(f"resuming from {str(checkpoint)!r} after {trainer.steps} steps")
 
     def report(epoch: int, results: dict[str, float]) -> None:
         if epoch == 1:
             selection = trainer.selection()
             summary = f"training {len(selection.trained)} tensors, {len(selection.frozen)} frozen"
             _say(selection if arguments.verbose else summary)
-        _say(describe_epoch(epoch, arguments.epochs, results))
+        _say(describe_epoch(trainer.epochs, epochs, results))
 
-    trainer.fit(data, arguments.epochs, arguments.batch_size, validation, on_epoch=report)
+    if (remaining := epochs - trainer.epochs) > 0:
+        saving = {"checkpoint": checkpoint, "checkpoint_every": arguments.checkpoint_every}
+        trainer.fit(data, remaining, arguments.batch_size, validation, on_epoch=report, **saving)
     trainer.save(arguments.destination)
     _say(f"saved {str(arguments.destination)!r}")
+
+
+def _options(arguments: Namespace) -> popart.SessionOptions:
+    modes = popart.RecomputationType
+    return popart.SessionOptions(
+        enableGradientAccumulation=True,
+        accumulationFactor=whole_number("--accumulate", arguments.accumulate, 1),
+        autoRecomputation=modes.Standard if arguments.recompute else modes.NoRecompute,
+    )
+
+
+def _check_files(arguments: Namespace) -> None:
+    _check_destination(arguments.destination, arguments.data, arguments.validation)
+    if checkpoint := arguments.checkpoint:
+        _check_destination(checkpoint, arguments.data, arguments.validation)
+        if checkpoint.resolve() == arguments.destination.resolve():
+            raise PopartError(
+                f"the checkpoint and the tuned model cannot both be {str(checkpoint)!r}"
+            )
 
 
 def _read_data(arguments: Namespace) -> tuple[dict[str, NDArray], dict[str, NDArray] | None]:

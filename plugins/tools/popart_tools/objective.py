@@ -9,14 +9,16 @@ from typing import TypeAlias
 
 import onnx
 
-from popart.array import Array, asarray, maximum
+from popart.array import Array, asarray, maximum, positions, where
 from popart.plugin import (
     FLOAT32,
+    INT32,
     DeclaredType,
     Graph,
     NDArray,
     OnnxModel,
     PopartError,
+    TensorType,
     Value,
     blame,
     is_float,
@@ -30,6 +32,7 @@ from popart_tools.losses import BUILT_IN, BuiltIn, check_finite, check_target_sh
 
 LABELS = "labels"
 LOSS, COUNTED, CORRECT = "Loss___", "LabelsCounted___", "LabelsCorrect___"
+EXAMPLES, SHARE = "Examples___", "LossShare___"
 
 # Added to the name of a batch's entry if a tensor of the model has that name already.
 _APART = " (from the batch)"
@@ -52,17 +55,35 @@ class Objective(ABC):
         """What to give a session: the batch, and those of its entries that are for the loss."""
         if not self.taken.isdisjoint(batch):
             batch = {self._input_name(name): array for name, array in batch.items()}
-        return batch, self._extra(batch)
+        return batch, self.extra(batch)
 
     def _input_name(self, name: str) -> str:
         return name + _APART if name in self.taken else name
 
     @abstractmethod
-    def _extra(self, batch: Batch) -> Collection[str]: ...
+    def extra(self, batch: Batch) -> Collection[str]: ...
 
     @abstractmethod
-    def add(self, graph: Graph, rows: int | None = None) -> None:
+    def add(self, graph: Graph, rows: int | None = None) -> Value:
         """Add the tensor `LOSS`. With `rows`, the examples after that many are only filler."""
+
+    def add_for_part(self, graph: Graph, rows: int | None) -> None:
+        """Add the `LOSS` of a micro-batch, and its `SHARE` in the mean over all of them.
+
+        The new input `EXAMPLES` says how many rows are not filler: all, `rows` or none.
+        """
+        loss = self.add(graph)
+        short = self.add(graph, rows) if rows and self.can_skip_rows else None
+        examples = graph.add_input(EXAMPLES, TensorType((), INT32))
+        if short and rows:
+            inputs = [examples, short, loss]
+            graph.swap_names(
+                loss, graph.apply("Loss", lambda n, x, y: where(n == rows, x, y), inputs)
+            )
+        self._add_share(graph, examples)
+
+    def _add_share(self, graph: Graph, examples: Value) -> None:
+        graph.apply("Loss", lambda count: count.astype(FLOAT32), [examples], outputs=[SHARE])
 
     def add_stand_in(self, graph: Graph) -> None:
         """Without a batch, add a `LOSS` that depends on the same tensors as the real one."""
@@ -87,7 +108,7 @@ class _BuiltInObjective(Objective):
     def metrics(self) -> tuple[str, ...]:
         return (COUNTED, CORRECT) if self.loss.correct else ()
 
-    def _extra(self, batch: Batch) -> Collection[str]:
+    def extra(self, batch: Batch) -> Collection[str]:
         return (self._labels,)
 
     def _read(self, graph: Graph) -> tuple[Scores, int, int]:
@@ -102,18 +123,18 @@ class _BuiltInObjective(Objective):
             check_target_shape(output.shape, labels.shape)
             return logits_of(output, None) if self.loss.correct else Scores(output), 0, 0
 
-    def add(self, graph: Graph, rows: int | None = None) -> None:
+    def add(self, graph: Graph, rows: int | None = None) -> Value:
         scores, axis, classes = self._read(graph)
         loss = self.loss
 
-        def add_node(name: str, function: Callable[[Array, Array], Array]) -> None:
+        def add_node(name: str, function: Callable[[Array, Array], Array]) -> Value:
             def aligned(source: Array, labels: Array) -> Array:
                 x = _widened(scores.arranged(source))
                 shape = [1 if classes and i == axis else size for i, size in enumerate(x.shape)]
                 return function(x[:rows], loss.checked(labels, classes).reshape(shape)[:rows])
 
             inputs = [scores.source, graph.inputs[self._labels]]
-            graph.apply("Loss", aligned, inputs, outputs=[name], name=self.name)
+            return graph.apply("Loss", aligned, inputs, outputs=[name], name=self.name)
 
         def mean(x: Array, labels: Array) -> Array:
             if not labels.size:
@@ -122,10 +143,24 @@ class _BuiltInObjective(Objective):
             count = maximum(loss.counted(labels).astype(x.dtype).sum(), 1)
             return _finished(loss.terms(x, labels, axis).sum() / count)
 
-        add_node(LOSS, mean)
+        result = add_node(LOSS, mean)
         if correct := loss.correct:
             add_node(COUNTED, lambda x, labels: loss.counted(labels).sum())
             add_node(CORRECT, lambda x, y: (correct(x, y, axis) & loss.counted(y)).sum())
+        return result
+
+    def _add_share(self, graph: Graph, examples: Value) -> None:
+        classes = self._read(graph)[2]
+
+        def counted(labels: Array, count: Array) -> Array:
+            is_real = positions(labels, 0, INT32) < count
+            return (
+                (self.loss.counted(self.loss.checked(labels, classes)) & is_real)
+                .sum()
+                .astype(FLOAT32)
+            )
+
+        graph.apply("Loss", counted, [graph.inputs[self._labels], examples], outputs=[SHARE])
 
     def add_stand_in(self, graph: Graph) -> None:
         graph.apply("Loss", Array.sum, [graph.tensor(self.output)], outputs=[LOSS])
@@ -140,12 +175,12 @@ class _TensorObjective(Objective):
     tensor: str
     can_skip_rows = False
 
-    def _extra(self, batch: Batch) -> Collection[str]:
+    def extra(self, batch: Batch) -> Collection[str]:
         return ()
 
-    def add(self, graph: Graph, rows: int | None = None) -> None:
+    def add(self, graph: Graph, rows: int | None = None) -> Value:
         loss = graph.tensor(self.tensor)
-        graph.apply("Loss", _finished, [loss], outputs=[LOSS], name=self.tensor)
+        return graph.apply("Loss", _finished, [loss], outputs=[LOSS], name=self.tensor)
 
 
 @dataclass
@@ -153,10 +188,10 @@ class _FunctionObjective(Objective):
     function: LossFunction
     outputs: list[str]
 
-    def _extra(self, batch: Batch) -> Collection[str]:
+    def extra(self, batch: Batch) -> Collection[str]:
         return batch
 
-    def add(self, graph: Graph, rows: int | None = None) -> None:
+    def add(self, graph: Graph, rows: int | None = None) -> Value:
         values: list[Value] = [*map(graph.tensor, self.outputs), *graph.inputs.values()]
 
         def traced(*arrays: Array) -> Array:
@@ -165,7 +200,7 @@ class _FunctionObjective(Objective):
             batch = {name.removesuffix(_APART): next(real) for name in graph.inputs}
             return _finished(self.function(outputs, batch))
 
-        graph.apply("Loss", traced, values, outputs=[LOSS])
+        return graph.apply("Loss", traced, values, outputs=[LOSS])
 
     def add_stand_in(self, graph: Graph) -> None:
         raise PopartError("the loss is a function of the batch")

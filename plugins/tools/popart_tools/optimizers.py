@@ -8,7 +8,15 @@ from math import inf
 from numbers import Real
 from typing import Any
 
-from popart.plugin import Hyperparameter, Optimizer, PopartError, quoted, registry
+from popart.plugin import (
+    CLIP_NORMS,
+    ClipNorm,
+    Hyperparameter,
+    Optimizer,
+    PopartError,
+    quoted,
+    registry,
+)
 
 LEARNING_RATE = "learning_rate"
 DEFAULT_LEARNING_RATE = 1e-3
@@ -19,8 +27,12 @@ def choose_optimizer(
 ) -> Optimizer:
     """The result's learning rate can change without recompiling."""
     if isinstance(choice, str):
+        rule = registry.optimizer(choice)
+        parameter = rule.signature.statics.get(LEARNING_RATE)
+        if learning_rate is None and parameter and not parameter.required:
+            learning_rate = learning_rate_of(rule(**keywords))
         rate = _variable(DEFAULT_LEARNING_RATE if learning_rate is None else learning_rate)
-        return registry.optimizer(choice)(learning_rate=rate, **keywords)
+        return rule(learning_rate=rate, **keywords)
     if not isinstance(choice, Optimizer):
         raise PopartError(
             f"the optimizer must be a name or an object such as popart.Adam(), got {choice!r}"
@@ -30,6 +42,18 @@ def choose_optimizer(
     return with_learning_rate(
         choice, learning_rate_of(choice) if learning_rate is None else learning_rate
     )
+
+
+def set_safeguards(
+    optimizer: Optimizer, max_gradient_norm: float | None, loss_scaling: float | str | None
+) -> None:
+    if max_gradient_norm is not None:
+        if optimizer.settings.get(CLIP_NORMS):
+            raise PopartError("max_gradient_norm is for an optimizer with no clip_norm_settings")
+        optimizer.settings[CLIP_NORMS] = (ClipNorm(None, max_gradient_norm),)
+    if loss_scaling is not None and not isinstance(loss_scaling, str):
+        optimizer.loss_scaling = Hyperparameter(float(loss_scaling))
+    optimizer.check()
 
 
 def learning_rate_of(optimizer: Optimizer) -> float:

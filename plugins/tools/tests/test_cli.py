@@ -122,4 +122,4 @@ def test_help_imports_nothing_heavy():
 
 def test_lists_plugins(capsys):
     assert main(["plugins"]) == 0
-    assert "optimizers: adam, adamw, sgd" in capsys.readouterr().out
+    assert "optimizers: adadelta, adagrad, adam, " in capsys.readouterr().out

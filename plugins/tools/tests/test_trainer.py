@@ -158,7 +158,7 @@ def test_bad_input_changes_nothing(noisy_model, data, call, message):
         ({"learning_rate": float("nan")}, "finite number"),
         ({"device": "abacus"}, "no device plugin named 'abacus'"),
         ({"options": {"fast": True}}, "SessionOptions"),
-        ({"options": popart.SessionOptions(enablePipelining=True)}, "options: 'enablePipelining'"),
+        ({"options": popart.SessionOptions(compileEngine=False)}, "options: 'compileEngine'"),
     ],
 )
 def test_bad_arguments(model, keywords, message):
