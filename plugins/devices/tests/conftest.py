@@ -14,10 +14,14 @@ class Compiled:
     Its first arguments are `state`, and its first results are the next values of that state.
     """
 
-    def __init__(self, function, arrays, state=(), device="cpu", lanes=None, **options):
+    def __init__(self, function, arrays, state=(), device="cpu", lanes=None, toy=False, **options):
         if lanes:
             registers = 32 if lanes == 16 else 16
             options["target"] = replace(host_target(), vector_bytes=4 * lanes, registers=registers)
+        if toy:
+            # On such a machine, small tensors take the paths that large ones take on a real one.
+            limits = {"cache_bytes": 4096, "handover_cycles": 10, "longest_sum": 8}
+            options["target"] = replace(options.get("target", host_target()), **limits)
         program = flatten(trace_function(function, map(TensorType.of, [*state, *arrays])))
         self.names = tuple(f"state{number}" for number in range(len(state)))
         self.results = [var.type for var in program.outputs[len(state) :]]

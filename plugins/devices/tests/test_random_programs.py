@@ -292,7 +292,10 @@ def random_program(seed):
     return function, arrays[2:], arrays[:2]
 
 
-@pytest.mark.parametrize(("lanes", "threads"), [(4, 3), (8, 1), (16, 2), (16, 5)])
+@pytest.mark.parametrize(
+    ("lanes", "threads", "toy"),
+    [(4, 3, True), (8, 1, True), (8, 2, False), (16, 2, False), (16, 5, True)],
+)
 @settings(
     max_examples=EXAMPLES,
     derandomize=True,
@@ -301,5 +304,7 @@ def random_program(seed):
     suppress_health_check=list(HealthCheck),
 )
 @given(seed=st.integers(0, 2**32))
-def test_cpu_agrees_with_reference(agree, lanes, threads, seed):
-    agree(*random_program(f"{seed} {lanes} {threads}"), steps=2, lanes=lanes, threads=threads)
+def test_cpu_agrees_with_reference(agree, lanes, threads, toy, seed):
+    agree(
+        *random_program(f"{seed} {lanes} {threads}"), steps=2, lanes=lanes, threads=threads, toy=toy
+    )

@@ -20,23 +20,10 @@ def apply(primitive: p.Primitive, operands: Sequence[Value], dtype: DType) -> Va
     if primitive is p.CONVERT:
         return _convert(operands[0], dtype)
     if primitive in _LIBRARY and (dtype != FLOAT32 or primitive not in _RULES):
-        return _library(_LIBRARY[primitive], *operands)
+        return maths.library(_LIBRARY[primitive], *operands)
     if primitive is p.LOGISTIC and dtype != FLOAT32:
-        return maths.logistic(operands[0], partial(_library, "exp"))
+        return maths.logistic(operands[0], partial(maths.library, "exp"))
     return _RULES[primitive](*operands)
-
-
-def _library(name: str, *operands: Value) -> Value:
-    """A call to the C library for each lane."""
-    builder, dtype = operands[0].builder, operands[0].dtype
-    operands = tuple(builder.matched(*operands))
-    result = operands[0]
-    for lane in range(result.lanes):
-        one = builder.call(name + "f" * (dtype == FLOAT32), [x.lane(lane) for x in operands], dtype)
-        if result.lanes == 1:
-            return one
-        result = builder.emit(f"insertelement {result}, {one}, i32 {lane}", dtype, result.lanes)
-    return result
 
 
 def _extreme(beats: Callable[[Value, Value], Value], x: Value, y: Value) -> Value:
@@ -142,6 +129,9 @@ _RULES: dict[p.Primitive, Callable[..., Value]] = {
     p.TANH: maths.tanh,
     p.LOGISTIC: maths.logistic,
     p.ERF: maths.erf,
+    p.SIN: maths.sin,
+    p.COS: maths.cos,
+    p.POWER: maths.power,
     p.EQUAL: Value.equals,
     p.NOT_EQUAL: Value.differs,
     p.LESS: operator.lt,

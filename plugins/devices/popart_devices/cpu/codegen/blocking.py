@@ -12,8 +12,6 @@ from popart.plugin import Shape
 from popart_devices.cpu.nests import Nest
 from popart_devices.cpu.target import CACHE_LINE, Target
 
-# Every tile of rows reads the panel of columns again, so the panel has to stay in the L2 cache.
-_PANEL_BYTES = 256 * 1024
 _L1_BYTES = 32 * 1024
 _L1_SETS, _L1_WAYS = 64, 8
 
@@ -65,7 +63,8 @@ def choose_blocking(nest: Nest, sizes: Shape, lanes: int, target: Target) -> Blo
     if not packs:
         summed.sort(key=lambda axis: -abs(right.strides[axis]))
 
-    room, depth = _PANEL_BYTES // (width * item), []
+    # Every tile of rows reads the panel of columns again, so the panel has to stay in cache.
+    room, depth = target.cache_bytes // 4 // (width * item), []
     for axis in reversed(summed):
         parts = ceil(sizes[axis] / max(room, 1))
         exact = next((n for n in range(parts, 2 * parts) if sizes[axis] % n == 0), parts)

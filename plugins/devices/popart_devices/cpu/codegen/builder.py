@@ -215,6 +215,14 @@ class Builder:
             )
         return self.named(f"getelementptr i8, ptr {pointer}, {distance}")
 
+    @contextmanager
+    def if_any(self, mask: Value) -> Iterator[None]:
+        label = next(self._numbers)
+        found = mask if mask.lanes == 1 else self.call("llvm.vector.reduce.or", [mask], BOOL)
+        self.line(f"br {found}, label %then{label}, label %done{label}\nthen{label}:")
+        yield
+        self.line(f"br label %done{label}\ndone{label}:")
+
     def blocks(self, size: int, step: int) -> Iterator[tuple[Value | int, int]]:
         """Yields `(start, length)` inside a loop over the whole blocks, and again for the rest."""
         whole = size - size % step

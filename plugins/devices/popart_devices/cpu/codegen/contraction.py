@@ -130,19 +130,22 @@ class Contraction:
             self._epilogue_from_memory({**rows, self.vector: width}, corner)
 
     def _prefetch_rows(self, step: Cursor, rows: dict[int, int], depth: dict[int, int]) -> None:
-        """Where each step reads its rows from a new cache line, fetch that some steps ahead."""
+        """Where each step reads its rows from a new cache line, fetch later steps' and tiles'."""
         inner = next(reversed(depth), None)
         if inner is None or depth[inner] < 4 * _PREFETCH_DISTANCE:
             return
         if abs(self.left.strides[inner]) * self.left.buffer.unit >= 4 * CACHE_LINE:
-            for axis, size in {**rows, inner: _PREFETCH_DISTANCE + 1}.items():
+            for axis, size in rows.items():
                 step = step.moved(axis, size - 1)
-            step.prefetch(self.left, for_writing=False)
+            step.moved(inner, _PREFETCH_DISTANCE).prefetch(self.left)
+            if rows:
+                next_line = CACHE_LINE // self.left.buffer.unit
+                step.moved(next(reversed(rows)), next_line).prefetch(self.left, soon=False)
 
     def _prefetch_epilogue(
         self, corner: Cursor, rows: dict[int, int], width: int, steps: int, step: Value
     ) -> None:
-        """Fetch what the epilogue will touch, a vector at each step: a burst would stall the sums."""
+        """Fetch what the epilogue will touch, a vector at each step: a burst would stall."""
         fetched = [
             access
             for access in self.nest.arguments

@@ -107,16 +107,19 @@ class Cursor:
         builder, (address, stride) = self.builder, self._locate(access, index)
         value = value.cast("zext", _BYTE) if value.dtype == BOOL else value
         value = value.lane(0) if stride == 0 else value.splat(self.lanes)
-        if stride == 0 or (stride == 1 and self.count == self.lanes):
-            builder.line(f"store {value}, {address}, align 1")
-        else:
-            name = "llvm.masked.store" if stride else "llvm.masked.scatter"
-            builder.line(
-                builder.call_text(name, [value, _aligned(address, access), self.mask], "void")
-            )
+        if stride is None:
+            operands = [value, _aligned(address, access), self.mask]
+            builder.line(builder.call_text("llvm.masked.scatter", operands, "void"))
+            return
+        # Not a masked store: the next load of the lanes that it skips would have to wait for it.
+        if self.count < value.lanes:
+            value = value.shuffle(value, range(self.count)) if self.count > 1 else value.lane(0)
+        builder.line(f"store {value}, {address}, align 1")
 
-    def prefetch(self, access: Access, *, for_writing: bool) -> None:
-        operands = [f"ptr {self.pointer(access)}", f"i32 {int(for_writing)}", "i32 3", "i32 1"]
+    def prefetch(self, access: Access, *, for_writing: bool = False, soon: bool = True) -> None:
+        """Into the L1 cache if it is needed `soon`, and otherwise the L2."""
+        hints = int(for_writing), 3 if soon else 2, 1
+        operands = [f"ptr {self.pointer(access)}", *(f"i32 {hint}" for hint in hints)]
         self.builder.line(self.builder.call_text("llvm.prefetch", operands, "void"))
 
 

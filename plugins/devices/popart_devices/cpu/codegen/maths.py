@@ -1,6 +1,6 @@
 """Transcendental functions of float32 vectors, as polynomials: LLVM's own become scalar calls.
 
-The coefficients are minimax fits of the relative error. Each function is accurate to a few ULP,
+The listed coefficients are minimax fits of the relative error. Each function is accurate to a few ULP,
 and right at NaN, at the infinities and for subnormal numbers.
 """
 
@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-from popart.plugin import FLOAT32, INT32
+from popart.plugin import FLOAT32, FLOAT64, INT32, INT64
 from popart_devices.cpu.codegen.builder import Number, Value
 
 # ln 2 in two parts, the first so short that its product with an exponent is exact.
@@ -19,6 +19,9 @@ _LN2_LOW = math.log(2) - _LN2_HIGH
 _ROUNDER = 1.5 * 2**23
 _ROUNDER_BITS = 0x4B400000
 _SQRT_HALF_BITS = 0x3F3504F3
+_WIDE_ROUNDER = 1.5 * 2**52
+_WIDE_SQRT_HALF_BITS = 0x3FE6A09E667F3BCD
+_HALF_PI = (1.5707963705062866, -4.371138828673793e-08, -1.7151244994428829e-15)
 
 # (expm1(r) - r) / r^2 for |r| <= ln 2 / 2
 _EXP = (0.499999982, 0.166665437, 0.0416671996, 0.00836651395, 0.00138825226)
@@ -41,6 +44,19 @@ _ERF_FAR = (
 
 def multiply_add(x: Value, y: Number, z: Number) -> Value:
     return x.intrinsic("fmuladd", y, z)
+
+
+def library(name: str, *operands: Value) -> Value:
+    """A call to the C library for each lane."""
+    builder, dtype = operands[0].builder, operands[0].dtype
+    operands = tuple(builder.matched(*operands))
+    result = operands[0]
+    for lane in range(result.lanes):
+        one = builder.call(name + "f" * (dtype == FLOAT32), [x.lane(lane) for x in operands], dtype)
+        if result.lanes == 1:
+            return one
+        result = builder.emit(f"insertelement {result}, {one}, i32 {lane}", dtype, result.lanes)
+    return result
 
 
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
@@ -121,3 +137,59 @@ def erf(x: Value) -> Value:
     near = multiply_add(_polynomial(x * x, _ERF_NEAR), x, x)
     far = _normal_expm1(_polynomial(_at_most(size, 4) - 1, _ERF_FAR))
     return (size < 1).select(near, far.intrinsic("copysign", x))
+
+
+def _taylor(powers: range, *, alternating: bool = False) -> list[float]:
+    return [(-1) ** (i * alternating) / math.factorial(power) for i, power in enumerate(powers)]
+
+
+def _sine(x: Value, quarter_turns: int, name: str) -> Value:
+    """Whole quarter turns are taken off in float64, where three parts of pi / 2 suffice."""
+    wide = x.cast("fpext", FLOAT64)
+    shifted = multiply_add(wide, 2 / math.pi, _WIDE_ROUNDER)
+    for part in _HALF_PI:
+        wide = multiply_add(shifted - _WIDE_ROUNDER, -part, wide)
+    r = wide.cast("fptrunc", FLOAT32)
+    quadrant = shifted.cast("bitcast", INT64).cast("trunc", INT32) + quarter_turns
+    odd = multiply_add(
+        r * r * r, -_polynomial(r * r, _taylor(range(3, 11, 2), alternating=True)), r
+    )
+    even = _polynomial(r * r, _taylor(range(0, 12, 2), alternating=True))
+    size = (quadrant & 1).equals(0).select(odd, even)
+    result = x.builder.variable((quadrant & 2).equals(0).select(size, -size))
+    with x.builder.if_any(is_huge := x.intrinsic("fabs") > 2.0**24):
+        result.set(is_huge.select(library(name, x), result.get()))
+    return result.get()
+
+
+def sin(x: Value) -> Value:
+    return _sine(x, 0, "sin")
+
+
+def cos(x: Value) -> Value:
+    return _sine(x, 1, "cos")
+
+
+def power(x: Value, y: Value) -> Value:
+    """2 ^ (y log2 |x|) in float64, because the exponent's rounding error is magnified."""
+    x, y = x.builder.matched(x, y)
+    size = x.intrinsic("fabs")
+    bits = size.cast("fpext", FLOAT64).cast("bitcast", INT64) - _WIDE_SQRT_HALF_BITS
+    mantissa = ((bits & (1 << 52) - 1) + _WIDE_SQRT_HALF_BITS).cast("bitcast", FLOAT64)
+    s = (mantissa - 1) / (mantissa + 1)
+    series = _polynomial(s * s, [2 / math.log(2) / n for n in range(1, 15, 2)])
+    logarithm = multiply_add(s, series, (bits >> 52).cast("trunc", INT32).cast("sitofp", FLOAT64))
+    special = size.equals(0).select(-math.inf, size).cast("fpext", FLOAT64)
+    logarithm = ((size > 0) & (size < math.inf)).select(logarithm, special)
+    exponent = _at_most(_at_least(logarithm * y.cast("fpext", FLOAT64), -200), 200)
+    shifted = exponent + _WIDE_ROUNDER
+    scale = ((shifted.cast("bitcast", INT64) + 1023) << 52).cast("bitcast", FLOAT64)
+    rest = (exponent - (shifted - _WIDE_ROUNDER)) * math.log(2)
+    result = (_polynomial(rest, _taylor(range(9))) * scale).cast("fptrunc", FLOAT32)
+
+    is_whole = y.intrinsic("floor").equals(y)
+    is_odd = is_whole & (y * 0.5).intrinsic("floor").differs(y * 0.5)
+    result = is_odd.select(result.intrinsic("copysign", x), result)
+    result = is_whole.select(result, ((x < 0) & (size < math.inf)).select(math.nan, result))
+    is_one = x.equals(1) | y.equals(0) | (size.equals(1) & y.intrinsic("fabs").equals(math.inf))
+    return is_one.select(1, result)

@@ -40,6 +40,7 @@ class Block:
     target: Target
     parent: Block | None = None
     statements: list[Statement] = field(default_factory=list)
+    buffers: set[Buffer] = field(default_factory=set)
     origin: str = ""
 
     @property
@@ -47,7 +48,8 @@ class Block:
         return self.parent.depth + 1 if self.parent else 0
 
     def buffer(self, dtype: DType, size: int) -> Buffer:
-        return Buffer(dtype, size, depth=self.depth)
+        self.buffers.add(buffer := Buffer(dtype, size, depth=self.depth))
+        return buffer
 
     def allocate(self, dtype: DType, shape: Shape, order: Sequence[int] | None = None) -> Tensor:
         return dense(self.buffer(dtype, prod(shape)), shape, order)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from math import prod
+
 import numpy as np
 
 from popart import primitives as p
@@ -55,6 +57,8 @@ def scatter(
         value = apply(combine, _element(rows.access, jump, index), value)
     store = Store(rows.access._replace(jump=jump), value, index if jump else None)
     vector = innermost(rows.sizes, rows.access)
+    if vector is not None and 0 < jump < rows.access.strides[vector]:
+        vector = None  # Lanes across rows would each touch another cache line.
     block.add(Nest(rows.sizes, (store,), vector, serial=rows.axes_of([axis]), overwrites=True))
     return result
 
@@ -62,7 +66,11 @@ def scatter(
 def scan(block: Block, x: Tensor, combine: p.Primitive, axis: int) -> Tensor:
     if x.shape[axis] == 1:
         return x
-    result = block.store_plainly(x)
+    order = list(x.dimension_order())
+    if order[-1] == axis and prod(x.shape) >= 4 * x.shape[axis]:
+        # Two transposes cost less than a scalar chain of dependent additions.
+        order[-2:] = axis, order[-2]
+    result = block.store_plainly(x, order)
     shape = tuple(size - (dimension == axis) for dimension, size in enumerate(x.shape))
     ones, second = (1,) * len(shape), tuple(int(i == axis) for i in range(len(shape)))
     earlier, later = result.slice((0,) * len(shape), ones, shape), result.slice(second, ones, shape)

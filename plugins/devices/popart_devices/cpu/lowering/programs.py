@@ -275,10 +275,25 @@ class Lowering:
         inner = Lowering(Block(self.block.target, self.block), body, self.wishes)
         loop = Loop(inner.block.statements, length)
 
-        def item_of(whole: Tensor) -> Tensor:
+        def is_the_bodys_own(value: Tensor) -> bool:
+            buffer = value.access.buffer if value.expression.is_plain_load else None
+            return (
+                buffer in inner.block.buffers
+                and buffer.storage is Storage.TEMPORARY
+                and buffer.size == prod(value.shape)
+            )
+
+        def item_of(whole: Tensor, stored: Tensor | None = None) -> Tensor:
+            """If the body has `stored` the item just as it would lie, that buffer becomes it."""
             step = sum(whole.access.strides[axis] for axis in whole.axes_of([0]))
             parent, rest = whole.access.buffer, whole.viewed(whole.axes[1:])
-            item = Buffer(parent.dtype, parent.size, Storage.ITEM, None, parent, inner.block.depth)
+            item = Buffer(parent.dtype, parent.size, depth=inner.block.depth)
+            if stored and (stored.dimensions, stored.access[1:]) == (
+                rest.dimensions,
+                rest.access[1:],
+            ):
+                item = stored.access.buffer
+            item.storage, item.parent, item.size = Storage.ITEM, parent, parent.size
             loop.items.append((item, (length - 1) * step, -step) if reverse else (item, 0, step))
             return Tensor(rest.dimensions, load(rest.access._replace(buffer=item)))
 
@@ -301,11 +316,12 @@ class Lowering:
         inner.run()
         destinations = list(carried)
         for var, item in zip(equation.outputs[carries:], body.outputs[carries:], strict=True):
-            order = [0, *(1 + dimension for dimension in inner.tensor(item).dimension_order())]
+            value = inner.tensor(item)
+            order = [0, *(1 + dimension for dimension in value.dimension_order())]
             self.values[var] = stack = self.block.allocate(var.dtype, var.shape, order)
             if guarded:
                 self.block.copy(stack, _zeros(var))
-            destinations.append(item_of(stack))
+            destinations.append(item_of(stack, value if is_the_bodys_own(value) else None))
         inner.assign(list(zip(destinations, body.outputs, strict=True)))
         self.block.statements.append(loop)
 

@@ -12,10 +12,9 @@ from math import ceil, gcd
 
 from popart_devices.cpu.expressions import POSITIONS, Access, Buffer
 from popart_devices.cpu.nests import Nest, Statement, buffers_of
-from popart_devices.cpu.scheduling.costs import HANDOVER_CYCLES, REMOTE_BYTES_PER_CYCLE, Costs
+from popart_devices.cpu.scheduling.costs import REMOTE_BYTES_PER_CYCLE, Costs
+from popart_devices.cpu.scheduling.tiling import sum_parts
 
-# What one block may touch, over the whole chain: about half of an L2 cache.
-_BLOCK_BYTES = 512 * 1024
 # How much longer a nest may take in blocks, each of which reads its other operands again.
 _SLOWDOWN = 1.05
 _CALL_CYCLES = 150
@@ -67,7 +66,10 @@ class Chain:
         shared, waits = self._inside.conflicts(nest), bool(self._deferred.conflicts(nest))
         if not waits and len(self.members) < _LONGEST and self._join(nest, shared):
             return True
-        if not self.members or self._costs.cycles(nest, nest.sizes) > HANDOVER_CYCLES:
+        if (
+            not self.members
+            or self._costs.cycles(nest, nest.sizes) > self._costs.target.handover_cycles
+        ):
             return False
         if shared or waits:
             self.after.append(nest)
@@ -77,7 +79,7 @@ class Chain:
         return True
 
     def _join(self, nest: Nest, shared: set[Buffer]) -> bool:
-        threads, sizes = self._costs.threads, nest.sizes
+        threads, target, sizes = self._costs.threads, self._costs.target, nest.sizes
         arguments = [x for x in nest.arguments if x.buffer is not POSITIONS]
         rows = {access: access.rows(sizes) for access in arguments}
         linked = [x for x in arguments if x.buffer in shared]
@@ -88,6 +90,9 @@ class Chain:
         if found is None or found[0] in nest.serial:
             return False
         axis = found[0]
+        # Later members need each block's results, which a sum in parts has only at the very end.
+        if axis not in nest.reduced and sum_parts(nest, sizes, target) > 1:
+            return False
         spans = {x: each[1] if each and each[0] == axis else None for x, each in rows.items()}
         if any(spans[x] is None or spans[x] != self.spans[x.buffer] for x in linked):
             return False
@@ -99,7 +104,7 @@ class Chain:
         moving = {x.buffer: size for x, size in footprints.items() if x.strides[axis]}
         touched = self._bytes | {x: max(n, self._bytes.get(x, 0)) for x, n in moving.items()}
         share = ceil(units / threads)
-        wanted = min(ceil(units * _BLOCK_BYTES / sum(touched.values())), share)
+        wanted = min(ceil(units * target.cache_bytes / 2 / sum(touched.values())), share)
         step = next((n for n in range(wanted, wanted // 2, -1) if share % n == 0), wanted)
         recut = self.members if step * self.units != self.step * units else []
         if not all(self._suits(*member, step / units) for member in [(nest, axis), *recut]):
@@ -134,7 +139,7 @@ def find_chains(statements: Sequence[Statement], costs: Costs) -> Iterator[State
 
     def finished(chain: Chain) -> Iterator[Nest | Chain]:
         yield from chain.before
-        if len(chain.members) > 1 and chain.cycles > 2 * HANDOVER_CYCLES:
+        if len(chain.members) > 1 and chain.cycles > 2 * costs.target.handover_cycles:
             yield chain
         else:
             yield from (nest for nest, _ in chain.members)

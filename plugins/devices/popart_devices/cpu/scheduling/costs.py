@@ -10,8 +10,6 @@ from popart_devices.cpu.expressions import Access, Buffer, Storage, cost
 from popart_devices.cpu.nests import Nest
 from popart_devices.cpu.target import Target
 
-HANDOVER_CYCLES = 2000
-"""Giving a task to another thread, and learning that it is done."""
 BYTES_PER_CYCLE = 32
 REMOTE_BYTES_PER_CYCLE = 12
 """For data that another core has just written."""
@@ -59,7 +57,8 @@ class Costs:
         if self.depth and buffer.depth < self.depth and buffer.storage is not Storage.ITEM:
             return None  # After a loop's first iteration, every thread has a copy.
         if buffer in self.changing_state:
-            return "all" if buffer.nbytes > HANDOVER_CYCLES * BYTES_PER_CYCLE else "one"
+            is_shared = buffer.nbytes > self.target.handover_cycles * BYTES_PER_CYCLE
+            return "all" if is_shared else "one"
         return self._holders.get(buffer.root, "one" if buffer.storage is Storage.ARGUMENT else None)
 
     def note(self, nest: Nest, sizes: Shape) -> None:

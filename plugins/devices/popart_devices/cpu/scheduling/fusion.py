@@ -36,7 +36,7 @@ class _Scheduler:
         self._clock = count(1)
 
     def add(self, statement: Statement) -> None:
-        reads, writes = (dict.fromkeys(each) for each in buffers_of(statement))
+        reads, writes = (dict.fromkeys(x.root for x in each) for each in buffers_of(statement))
         reads.pop(POSITIONS, None)
         needed = {group for buffer in reads for group in self._writers[buffer]}
         for buffer in writes:
@@ -50,7 +50,7 @@ class _Scheduler:
             needed.update(self._checks[-1:])
 
         movable = statement if isinstance(statement, Nest) and not statement.pinned else None
-        group = movable and self._merged(movable, needed)
+        group = self._merged(movable, needed) if movable else None
         if group is None:
             early = movable and _is_best_done_early(movable)
             group = _Group(statement, self._after(needed) if early else (next(self._clock),))
@@ -72,7 +72,7 @@ class _Scheduler:
         """Producers of what `nest` reads, the latest first, then recent readers of the same."""
         whole = [x for x in nest.reads if all(x.strides) and x.buffer is not POSITIONS]
         producers = [
-            (group, x) for x in whole for group in self._writers[x.buffer][-_RECENT_READERS:]
+            (group, x) for x in whole for group in self._writers[x.buffer.root][-_RECENT_READERS:]
         ]
         for group, access in sorted(producers, key=lambda pair: pair[0].position, reverse=True):
             if isinstance(group.statement, Nest):
@@ -80,7 +80,7 @@ class _Scheduler:
                     (group, x, access) for x in group.statement.writes if x.buffer is access.buffer
                 )
         for access in whole if nest.points > _TINY else ():
-            for group in reversed(self._readers[access.buffer][-_RECENT_READERS:]):
+            for group in reversed(self._readers[access.buffer.root][-_RECENT_READERS:]):
                 if isinstance(group.statement, Nest) and group.statement.points == nest.points:
                     yield from (
                         (group, x, access)

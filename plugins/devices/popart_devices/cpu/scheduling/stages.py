@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeAlias
 
 from popart.plugin import Shape
 from popart_devices.cpu.codegen.kernels import Kernel
-from popart_devices.cpu.expressions import Access, Buffer, Storage
+from popart_devices.cpu.expressions import POSITIONS, Access, Buffer, Storage
 from popart_devices.cpu.nests import Check, HostCall, Loop, Nest, Statement, buffers_of, leaves
 from popart_devices.cpu.scheduling.chains import Chain, find_chains
 from popart_devices.cpu.scheduling.costs import Costs
@@ -122,7 +122,7 @@ class _Planner:
         step, threads = chain.step, self._costs.threads
         count = ceil(chain.units / step)
         blocks: list[list[Call]] = [[] for _ in range(count)]
-        later = []
+        later: list[Nest] = []
         for nest, axis in chain.members:
             size = nest.sizes[axis] // chain.units * step
             steps = (*nest.sizes[:axis], size, *nest.sizes[axis + 1 :])
@@ -164,7 +164,10 @@ class _Planner:
         for task, (kernel, arguments) in calls:
             writes = len(set(kernel.nest.writes))
             for position, access in enumerate(arguments):
-                touches.add(access.buffer, task, position < writes, *access.extent(kernel.sizes))
+                low, high = access.extent(kernel.sizes)
+                if access.buffer is not POSITIONS and not 0 <= low < high <= access.buffer.size:
+                    raise AssertionError(f"a kernel for {kernel.nest.origins} leaves its buffer")
+                touches.add(access.buffer, task, position < writes, low, high)
         stage = self.instructions[-1] if self.instructions else None
         if (
             not isinstance(stage, Stage)

@@ -20,11 +20,8 @@ from popart_devices.cpu.expressions import (
 )
 from popart_devices.cpu.lowering.tensors import dense_strides
 from popart_devices.cpu.nests import Nest, Store
-from popart_devices.cpu.scheduling.costs import HANDOVER_CYCLES, REMOTE_BYTES_PER_CYCLE, Costs
+from popart_devices.cpu.scheduling.costs import REMOTE_BYTES_PER_CYCLE, Costs
 from popart_devices.cpu.target import Target
-
-# The most terms that one lane adds up in sequence. Rounding errors grow with it.
-_LONGEST_SUM = 2048
 
 
 class Tile(NamedTuple):
@@ -79,40 +76,42 @@ def _shortened(nest: Nest, steps: Shape, axis: int, parts: int, target: Target) 
 def share(nest: Nest, costs: Costs) -> Shape:
     """The size of the tiles with which the threads finish soonest."""
 
+    handover = costs.target.handover_cycles
+
     def time(steps: Shape) -> float:
         total = costs.cycles(nest, steps) + costs.remote_cycles(nest, steps)
         if any(steps[axis] < nest.sizes[axis] for axis in nest.reduced):
-            total += HANDOVER_CYCLES / 2 + nest.result_bytes / REMOTE_BYTES_PER_CYCLE
-        return total + HANDOVER_CYCLES * (steps != nest.sizes)
+            total += handover / 2 + nest.result_bytes / REMOTE_BYTES_PER_CYCLE
+        return total + handover * (steps != nest.sizes)
 
     # Of two equal cuts, the one that gives each thread whole rows suits later nests better.
     free = [axis for axis in range(len(nest.sizes)) if axis not in nest.serial]
     free.sort(key=lambda axis: -abs(nest.writes[0].strides[axis]))
     best = steps = nest.sizes
-    worthwhile = int(time(steps) // HANDOVER_CYCLES)
+    worthwhile = int(time(steps) // handover)
     for parts in _prime_factors(min(costs.threads, worthwhile)) if free else ():
         steps = min((_shortened(nest, steps, axis, parts, costs.target) for axis in free), key=time)
         best = min(best, steps, key=time)
     return best
 
 
+def sum_parts(nest: Nest, sizes: Shape, target: Target) -> int:
+    """Into how many parts a tile's sums have to be cut to stay accurate."""
+    if not any(x.kind == "reduce" and x.primitive is p.ADD for x in nest.nodes):
+        return 1
+    lanes = target.lanes(nest.widest) if nest.vector in nest.reduced else 1
+    return ceil(prod(sizes[axis] for axis in nest.reduced) / lanes / target.longest_sum)
+
+
 def _bound_sums(nest: Nest, steps: Shape, target: Target, whole: int | None) -> Shape:
-    if any(x.kind == "reduce" and x.primitive is p.ADD for x in nest.nodes):
-        lanes = target.lanes(nest.widest) if nest.vector in nest.reduced else 1
-        for axis in sorted(nest.reduced):
-            parts = ceil(prod(steps[each] for each in nest.reduced) / lanes / _LONGEST_SUM)
-            if axis != whole:
-                steps = _shortened(nest, steps, axis, parts, target)
-            elif parts > 1:
-                # A divisor, so that no tile lies across two of the caller's.
-                step = next(
-                    n for n in range(ceil(steps[axis] / parts), 0, -1) if steps[axis] % n == 0
-                )
-                steps = (
-                    *steps[:axis],
-                    step if step * parts * 8 > steps[axis] else steps[axis],
-                    *steps[axis + 1 :],
-                )
+    for axis in sorted(nest.reduced):
+        shorter = _shortened(nest, steps, axis, sum_parts(nest, steps, target), target)
+        if axis == whole:
+            # A divisor, so that no tile lies across two of the caller's.
+            sizes = range(shorter[axis], steps[axis] + 1)
+            step = next(size for size in sizes if steps[axis] % size == 0)
+            shorter = (*steps[:axis], step, *steps[axis + 1 :])
+        steps = shorter
     return steps
 
 
