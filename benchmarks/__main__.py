@@ -1,57 +1,39 @@
-"""Times a training step of each workload, beside PyTorch, torch.compile and JAX."""
+"""Times Open PopART beside PyTorch, torch.compile, JAX and ONNX Runtime."""
 
 from __future__ import annotations
 
 import argparse
-import json
+import random
 import sys
-from collections.abc import Iterator, Mapping
-from concurrent.futures import Executor, ProcessPoolExecutor
-from contextlib import ExitStack, contextmanager
-from dataclasses import asdict
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from importlib.metadata import version
-from multiprocessing import get_context
-from pathlib import Path
 
-from benchmarks import worker
-from benchmarks.contenders import CONTENDERS, ORACLE, OURS, TOLERANCE, disagreement
+from benchmarks import first_step, interfaces
+from benchmarks.comparison import ROUNDS, compare
+from benchmarks.contenders import CONTENDERS, ORACLE, OURS, PREDICTORS, Contender
 from benchmarks.machine import Machine
-from benchmarks.report import Result, Timing, table
-from benchmarks.workloads import WORKLOADS
+from benchmarks.report import markdown, table
+from benchmarks.sizes import random_workloads
+from benchmarks.workloads import WORKLOADS, Workload
 
-ROUNDS = 7
-
-
-@contextmanager
-def _recording_failure(timing: Timing) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        timing.failure = f"{type(error).__name__}: {error}"
-
-
-def measure(workload: str, processes: Mapping[str, Executor]) -> dict[str, Timing]:
-    """The contenders take turns, so that a change in the machine's speed reaches them all."""
-    timings = {name: Timing() for name in processes}
-    for name, timing in timings.items():
-        with _recording_failure(timing):
-            prepared = processes[name].submit(worker.prepare, name, workload)
-            timing.losses, timing.first_step_seconds = prepared.result()
-            difference = disagreement(timing.losses, timings[ORACLE].losses)
-            if not difference <= TOLERANCE:
-                timing.failure = f"its losses differ from {ORACLE}'s by {difference:.2g}"
-    for _ in range(ROUNDS):
-        for name, timing in timings.items():
-            if not timing.failure:
-                with _recording_failure(timing):
-                    timing.rounds.append(processes[name].submit(worker.time_round).result())
-    return timings
+SUITES = {
+    "training": "a training step of the nine workloads",
+    "sizes": "a training step of the same families at random sizes",
+    "inference": "a forward pass, at the listed batch and at batch 1",
+    "start": "from import to the end of the first step, and peak memory",
+    "interfaces": "what each interface adds to a step of mlp-mnist",
+    "compile": "how compile time grows with the graph",
+    "exports": "fine-tuning real models, which are downloaded",
+}
 
 
 def _parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     peers = [name for name in CONTENDERS if name != OURS]
-    parser.add_argument("--only", nargs="+", action="extend", choices=WORKLOADS, metavar="NAME")
+    listed = "; ".join(f"{name}: {text}" for name, text in SUITES.items())
+    parser.add_argument("--suites", nargs="+", choices=SUITES, default=SUITES, help=listed)
+    parser.add_argument("--only", nargs="+", metavar="NAME", help="of the workloads")
     parser.add_argument(
         "--peers",
         nargs="*",
@@ -59,46 +41,62 @@ def _parse() -> argparse.Namespace:
         default=peers,
         help=f"{ORACLE} always runs, because the others' losses are checked against it",
     )
-    parser.add_argument("--json", type=Path, metavar="PATH", help="also write every figure here")
+    parser.add_argument("--seed", type=int, default=random.randrange(10_000), help="for the sizes")
     return parser.parse_args()
 
 
 def main() -> int:
-    arguments, machine = _parse(), Machine()
-    peak, bandwidth = machine.peak_flops(), machine.bandwidth(2**30)
-    results = []
-    with ExitStack() as stack:
-        processes = {
-            name: stack.enter_context(ProcessPoolExecutor(1, get_context("spawn")))
-            for name in CONTENDERS
-            if name in (ORACLE, OURS, *arguments.peers)
+    arguments, machine, failures = _parse(), Machine(), list[str]()
+    trainers = {k: x for k, x in CONTENDERS.items() if k in (ORACLE, OURS, *arguments.peers)}
+
+    def chosen(workloads: Mapping[str, Workload]) -> dict[str, Workload]:
+        return {
+            k: x
+            for k, x in workloads.items()
+            if not arguments.only or k.split()[0] in arguments.only
         }
-        for name in arguments.only or WORKLOADS:
-            print(f"timing {name}", file=sys.stderr)
-            flops, moved = WORKLOADS[name].flops(), WORKLOADS[name].bytes_moved()
-            floor = max(flops / peak, moved / machine.bandwidth(moved // 2))
-            results.append(Result(name, flops, floor, measure(name, processes)))
-    packages = ["open-popart", "torch", *(["jax"] if "JAX" in processes else [])]
-    versions = ", ".join(f"{package} {version(package)}" for package in packages)
-    print(f"Milliseconds for a training step, median of {ROUNDS} rounds.\n\n{table(results)}\n")
-    print(f"{machine}: {peak / 1e9:.0f} GFLOP/s, {bandwidth / 1e9:.0f} GB/s. {versions}.")
-    failures = [
-        f"{name} on {result.workload}: {timing.failure}"
-        for result in results
-        for name, timing in result.timings.items()
-        if timing.failure
-    ]
+
+    def compared(workloads: Mapping[str, Workload], contenders: Mapping[str, Contender]) -> str:
+        results = compare(chosen(workloads), contenders, machine)
+        failures.extend(
+            f"{name} on {result.workload}: {timing.failure}"
+            for result in results
+            for name, timing in result.timings.items()
+            if timing.failure
+        )
+        return f"Milliseconds, median of {ROUNDS} rounds.\n\n{table(results)}"
+
+    def inference() -> str:
+        listed = {name: replace(each, training=False) for name, each in WORKLOADS.items()}
+        single = {f"{k} at batch 1": replace(x, shape=(1, *x.shape[1:])) for k, x in listed.items()}
+        return f"{compared(listed, PREDICTORS)}\n\n{compared(single, PREDICTORS)}"
+
+    def exports() -> str:
+        from benchmarks.exports import EXPORTS, new_length_seconds  # Only this needs transformers.
+
+        timed = compared(EXPORTS, {k: x for k, x in trainers.items() if k != "JAX"})
+        return f"{timed}\n\nA new sequence length costs MiniLM {new_length_seconds():.2f} s."
+
+    suites: dict[str, Callable[[], str]] = {
+        "training": lambda: compared(WORKLOADS, trainers),
+        "sizes": lambda: (
+            f"Seed {arguments.seed}. " + compared(random_workloads(arguments.seed), trainers)
+        ),
+        "inference": inference,
+        "start": lambda: markdown(first_step.first_steps(chosen(WORKLOADS))),
+        "interfaces": lambda: markdown(interfaces.overheads(WORKLOADS["mlp-mnist"])),
+        "compile": lambda: markdown(interfaces.compile_times()),
+        "exports": exports,
+    }
+    versions = ", ".join(
+        f"{x} {version(x)}" for x in ("open-popart", "torch", "jax", "onnxruntime")
+    )
+    rates = f"{machine.peak_flops / 1e9:.0f} GFLOP/s, {machine.bandwidth(2**30) / 1e9:.0f} GB/s"
+    print(f"{machine}: {rates}. {versions}.")
+    for name in arguments.suites:
+        print(f"\n## {SUITES[name].capitalize()}\n\n{suites[name]()}", flush=True)
     for failure in failures:
         print(failure, file=sys.stderr)
-    if arguments.json:
-        figures = {
-            "hardware": str(machine),
-            "versions": versions,
-            "peak_flops": peak,
-            "bandwidth": bandwidth,
-            "results": [asdict(each) | {"speed_up": each.speed_up} for each in results],
-        }
-        arguments.json.write_text(json.dumps(figures, indent=2))
     return 1 if failures else 0
 
 

@@ -1,9 +1,10 @@
-"""Each contender turns a workload into a step: from a batch of NumPy arrays to a Python float."""
+"""Each contender turns a workload into a step: from a batch of NumPy arrays to its result."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,9 +12,10 @@ from torch import Tensor
 from torch.nn import functional
 
 import popart
-from benchmarks.workloads import LEARNING_RATE, Batch, Workload
+from benchmarks.workloads import Batch, Workload
 
-Step = Callable[[Batch], float]
+Step = Callable[[Batch], Any]
+Contender = Callable[[Workload], Step]
 
 OURS, ORACLE = "Open PopART", "PyTorch"
 CHECKED_STEPS = 10
@@ -28,21 +30,18 @@ def disagreement(losses: Sequence[float], expected: Sequence[float]) -> float:
 
 
 def popart_step(workload: Workload, device: str = "cpu") -> Step:
-    trainer = popart.Trainer(
-        workload.export(), "cross_entropy", "adam", LEARNING_RATE, device=device
-    )
-    return trainer.step
+    return workload.trainer_step(device)
 
 
 def torch_step(
     workload: Workload, *, compiled: bool = False, dtype: torch.dtype = torch.float32
 ) -> Step:
     model = workload.build().to(dtype)
-    images = len(workload.shape) == 4
+    images = len(workload.shape) == 4 and workload.channels_last
     if images:
         # oneDNN's convolutions, and PyTorch's pooling and normalisation, are fastest this way.
         model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    optimizer = torch.optim.Adam(model.parameters(), LEARNING_RATE, fused=True)
+    optimizer = torch.optim.Adam(model.parameters(), workload.learning_rate, fused=True)
 
     def forward(x: Tensor, labels: Tensor) -> Tensor:
         x = x.to(dtype) if x.is_floating_point() else x
@@ -70,7 +69,25 @@ def jax_step(workload: Workload) -> Step:
     return training_step(workload.build())
 
 
-CONTENDERS: dict[str, Callable[[Workload], Step]] = {
+def popart_prediction(workload: Workload) -> Step:
+    model = popart.Model(workload.export())
+    return lambda batch: model.run({"x": batch["x"]})["logits"]
+
+
+def onnx_runtime_prediction(workload: Workload) -> Step:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    session = onnxruntime.InferenceSession(workload.export(), options)
+    return lambda batch: session.run(None, {"x": batch["x"]})[0]
+
+
+PREDICTORS: dict[str, Contender] = {
+    "ONNX Runtime": onnx_runtime_prediction,
+    OURS: popart_prediction,
+}
+CONTENDERS: dict[str, Contender] = {
     ORACLE: torch_step,
     "torch.compile": partial(torch_step, compiled=True),
     "JAX": jax_step,

@@ -8,6 +8,7 @@ import platform
 import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 from pathlib import Path
 from time import perf_counter
 
@@ -110,6 +111,7 @@ class Machine:
                 times.append(perf_counter() - start)
         return min(times)
 
+    @cached_property
     def peak_flops(self) -> float:
         count = 20_000_000
         work = 2 * self._lanes * self._chains * count * self.cores

@@ -12,7 +12,6 @@ from benchmarks.contenders import OURS
 @dataclass
 class Timing:
     losses: list[float] = field(default_factory=list)
-    first_step_seconds: float | None = None
     rounds: list[float] = field(default_factory=list)
     failure: str | None = None
     """Why the time does not count, if it does not."""
@@ -50,7 +49,6 @@ def _ratio(ratio: float | None) -> str:
 def table(results: Sequence[Result]) -> str:
     names = list(results[0].timings)
     rows = [["Workload", *names, "GFLOP", "Floor", "Fastest peer / ours"]]
-    rows.append(["---", *["---:"] * (len(names) + 3)])
     for each in results:
         times = [_milliseconds(each.timings[name].seconds) for name in names]
         limits = f"{each.flops / 1e9:.3g}", _milliseconds(each.floor_seconds)
@@ -59,4 +57,9 @@ def table(results: Sequence[Result]) -> str:
     # A mean that left out the failures would flatter us.
     mean = geometric_mean(ratios) if len(ratios) == len(results) else None
     rows.append(["Geometric mean", *[""] * (len(names) + 2), _ratio(mean)])
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    return markdown(rows)
+
+
+def markdown(rows: Sequence[Sequence[str]]) -> str:
+    lines = [rows[0], ["---", *["---:"] * (len(rows[0]) - 1)], *rows[1:]]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)

@@ -8,8 +8,8 @@ from time import perf_counter, process_time, sleep
 
 import numpy as np
 
-from benchmarks.contenders import CHECKED_STEPS, CONTENDERS, Step
-from benchmarks.workloads import CLASSES, WORKLOADS, Batch
+from benchmarks.contenders import CHECKED_STEPS, Contender, Step
+from benchmarks.workloads import CLASSES, Batch, Workload
 
 _ROUND_SECONDS = 0.3
 
@@ -18,12 +18,11 @@ _batches: Iterator[Batch]
 _steps_per_round: int
 
 
-def prepare(contender: str, workload: str) -> tuple[list[float], float]:
-    """Returns the first losses, and the seconds to build the model and take the first step."""
+def prepare(contender: Contender, workload: Workload) -> list[float]:
+    """Returns the first losses, or for inference the size of each of the first results."""
     global _step, _batches, _steps_per_round
-    batches = WORKLOADS[workload].batches(CHECKED_STEPS)
-    start = perf_counter()
-    _step = CONTENDERS[contender](WORKLOADS[workload])
+    batches = workload.batches(CHECKED_STEPS)
+    _step = contender(workload)
     losses = [_step(batches[0])]
     ready = perf_counter()
     losses += map(_step, batches[1:])
@@ -32,7 +31,7 @@ def prepare(contender: str, workload: str) -> tuple[list[float], float]:
     labels = np.random.default_rng(1).integers(CLASSES, size=(1000, len(batches[0]["labels"])))
     _batches = cycle([x | {"labels": y} for x, y in zip(cycle(batches), labels, strict=False)])
     _wait_until_idle()
-    return losses, ready - start
+    return [float(np.linalg.norm(each)) for each in losses]
 
 
 def time_round() -> float:

@@ -18,6 +18,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+import popart
+
 CLASSES = 10
 LEARNING_RATE = 1e-3
 
@@ -127,12 +129,18 @@ class Workload:
     shape: tuple[int, ...]
     tokens: int | None = None
     """If the input is ids, how many different ones there are."""
+    training: bool = True
+    """False leaves only the forward pass, in inference mode."""
+    learning_rate: float = LEARNING_RATE
+    channels_last: bool = True
+    """Whether PyTorch lays images out the way that is fastest for it."""
 
     def build(self) -> nn.Module:
-        """The model in training mode, with the same weights every time."""
+        """The model, with the same weights every time."""
         with torch.random.fork_rng():
             torch.manual_seed(0)
-            return self.family()
+            model = self.family()
+        return model if self.training else model.eval()
 
     def batches(self, count: int) -> list[Batch]:
         random = np.random.default_rng(0)
@@ -157,10 +165,15 @@ class Workload:
                 output_names=["logits"],
                 dynamo=False,
                 opset_version=17,
-                training=torch.onnx.TrainingMode.TRAINING,
-                do_constant_folding=False,
+                training=torch.onnx.TrainingMode.PRESERVE,
+                do_constant_folding=not self.training,
             )
         return bytes(file.getvalue())
+
+    def trainer_step(self, device: str) -> Callable[[Batch], float]:
+        return popart.Trainer(
+            self.export(), "cross_entropy", "adam", self.learning_rate, device=device
+        ).step
 
     def flops(self) -> int:
         """The multiplications and additions in one step's direct products and convolutions."""
@@ -168,18 +181,23 @@ class Workload:
         model = self.build()
         for module in model.modules():
             module.register_forward_hook(lambda *call: counts.append(_multiply_adds(*call)))
-        model(torch.from_numpy(self.batches(1)[0]["x"]))
+        with torch.set_grad_enabled(self.training):
+            model(torch.from_numpy(self.batches(1)[0]["x"]))
         return 2 * sum(counts)
 
     def bytes_moved(self) -> int:
-        """What dense Adam has to move: it reads and writes each weight and its two moments."""
-        return 6 * sum(weight.nbytes for weight in self.build().parameters())
+        """Dense Adam reads and writes each weight and its two moments. Inference reads weights."""
+        layers = [
+            x for x in self.build().modules() if self.training or not isinstance(x, nn.Embedding)
+        ]
+        size = sum(weight.nbytes for layer in layers for weight in layer.parameters(recurse=False))
+        return 6 * size if self.training else size
 
 
 def _multiply_adds(module: nn.Module, inputs: tuple[Tensor, ...], result: Tensor) -> int:
     x = inputs[0]
     # Forward, the weight's gradient and, unless the input is the data, the input's gradient.
-    passes = 2 + x.requires_grad
+    passes = 1 + torch.is_grad_enabled() + x.requires_grad
     match module:
         case nn.Linear() | nn.Conv2d():
             return passes * result.numel() * module.weight[0].numel()
@@ -187,7 +205,9 @@ def _multiply_adds(module: nn.Module, inputs: tuple[Tensor, ...], result: Tensor
             return passes * 2 * x.numel() * x.shape[1]
         case nn.LSTM():
             gates = x.shape[0] * x.shape[1] * 4 * module.hidden_size
-            return gates * (passes * module.input_size + 3 * module.hidden_size)
+            return gates * (
+                passes * module.input_size + (1 + 2 * torch.is_grad_enabled()) * module.hidden_size
+            )
     return 0
 
 

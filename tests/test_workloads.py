@@ -63,11 +63,10 @@ def test_numpy_calls_would_be_seen():
     assert numpy_calls_in_compiled_step(step, batch)
 
 
-def test_the_tolerance_tells_a_wrong_learning_rate(monkeypatch):
+def test_the_tolerance_tells_a_wrong_learning_rate():
     workload = WORKLOADS["mlp-small"]
     right, batches = torch_step(workload), workload.batches(CHECKED_STEPS)
-    monkeypatch.setattr(contenders, "LEARNING_RATE", 1.5 * contenders.LEARNING_RATE)
-    wrong = torch_step(workload)
+    wrong = torch_step(replace(workload, learning_rate=1.5 * workload.learning_rate))
     assert disagreement(list(map(wrong, batches)), list(map(right, batches))) > TOLERANCE
     assert not disagreement([1, np.nan], [1, 1]) <= TOLERANCE
 
