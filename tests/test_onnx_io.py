@@ -5,11 +5,11 @@ import onnx
 import onnx.parser
 import onnxruntime
 import pytest
-from onnx import helper
+from onnx import helper, numpy_helper
 
 import popart
 from popart.onnx_io import exporter
-from popart.plugin import Anchor, Plan, Session
+from popart.plugin import Anchor, Plan, Session, registry
 
 X = np.float32([[1, 2], [5, -2]])
 WEIGHT = "float[2, 2] w = {1, 2, 3, 4}"
@@ -223,3 +223,117 @@ def test_a_model_that_reads_the_batch_statistics_cannot_leave_training_mode(tmp_
     )
     with refused("reads 'seen', which only training computes"):
         Session(model_of(body, STATISTICS, opset=9), "reference").save(tmp_path / "saved.onnx")
+
+
+def with_functions(body, functions, initializers=WEIGHT):
+    imports = 'opset_import: ["" : 17, "local" : 1]'
+    definitions = "".join(f'<domain: "local", {imports}> {each}' for each in functions)
+    return onnx.parser.parse_model(
+        f"<ir_version: 9, {imports}> g (float[N, 2] x) => (float[N, 2] y) <{initializers}>"
+        f"{{ {body} }} {definitions}"
+    )
+
+
+LAYERS = [
+    """Layer <gain, slope: float = 0.25> (a, w, bias) => (b) {
+        p = Gemm<alpha: float = @gain>(a, w, bias) b = LeakyRelu<alpha: float = @slope>(p)
+    }""",
+    """Twice <factor> (a, w) => (b) {
+        p = local.Layer<gain: float = @factor>(a, w) b = local.Layer<slope = 0.5>(p, w)
+    }""",
+]
+
+
+def test_functions_nest_and_are_saved_as_they_came(tmp_path):
+    model = with_functions("p = local.Twice<factor = -2.0>(x, w) y = local.Twice(p, w)", LAYERS)
+    session = Session(model, "reference")
+    session.save(tmp_path / "saved.onnx")
+    np.testing.assert_allclose(run(session), in_onnx_runtime(tmp_path / "saved.onnx")[0])
+    saved = onnx.load(tmp_path / "saved.onnx")
+    assert (saved.functions, saved.graph.node) == (model.functions, model.graph.node)
+
+
+def test_a_function_leaves_training_mode_too(tmp_path):
+    function = f"Norm (a, s, t, m, v) => (b) {{ b, m1, v1 = {NORMALISE}(a, s, t, m, v) }}"
+    model = with_functions("y = local.Norm(x, one, zero, mean, variance)", [function], STATISTICS)
+    session = Session(model, "reference")
+    run(session)
+    session.save(tmp_path / "saved.onnx")
+    expected = standardised(X.mean(0) / 2, 0.5 + X.var(0) / 2)
+    np.testing.assert_allclose(in_onnx_runtime(tmp_path / "saved.onnx")[0], expected, rtol=1e-5)
+
+
+DOUBLING = ["F0 (a) => (b) { b = Neg(a) }"] + [
+    f"F{n + 1} (a) => (b) {{ c = local.F{n}(a) b = local.F{n}(c) }}" for n in range(30)
+]
+BRANCHES = """F (a) => (b) { c = IsNaN(a) b = If(c) <
+    then_branch = t () => (d) { d = Frob(a) }, else_branch = e () => (d) { d = local.Absent(a) }
+> }"""
+
+
+@pytest.mark.parametrize(
+    ("body", "functions", "message"),
+    [
+        ("y = local.F(x)", ["F (a) => (b) { b = local.F(a) }"], "call itself"),
+        ("y = local.F30(x)", DOUBLING, "may expand to 200000 nodes"),
+        ("y = local.F0(x, x)", DOUBLING, r"has 1 input\(s\)"),
+        ("y = local.F(x)", ["F (a) => (b) { b = Add(a, x) }"], "'x', which nothing defines"),
+        ("y = local.F(x)", [BRANCHES], "'Frob'.*'Absent'"),
+        ("y = local.F(x)", ["F (a) => (b) { b = Softmax<axis = 5>(a) }"], "F node.*Softmax node"),
+    ],
+)
+def test_a_bad_function_is_refused(body, functions, message):
+    with refused(message):
+        run(with_functions(body, functions))
+
+
+@pytest.mark.parametrize("node", ["Softsign(x)", "LeakyRelu(x)", "LayerNormalization(x, one)"])
+def test_an_op_that_no_plugin_defines_falls_back_on_its_function(node, monkeypatch):
+    model = model_of(f"y = {node}", PARAMETERS, opset=18)
+    expected, find = popart.Model(model, "reference").gradients({"x": X})["x"], registry.find_op
+    monkeypatch.setattr(
+        registry, "find_op", lambda *key: None if node.startswith(f"{key[1]}(") else find(*key)
+    )
+    peer = onnxruntime.InferenceSession(model.SerializeToString())
+    np.testing.assert_allclose(run(model), peer.run(None, {"x": X})[0], rtol=1e-5)
+    found = popart.Model(model, "reference").gradients({"x": X})["x"]
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("indices", [[1, 2], [[0, 1], [1, 0]]])
+@pytest.mark.parametrize("as_constant", [False, True])
+def test_a_sparse_tensor(indices, as_constant):
+    values = numpy_helper.from_array(np.float32([2, 3]), "w")
+    sparse = helper.make_sparse_tensor(values, numpy_helper.from_array(np.array(indices)), [2, 2])
+    model = model_of("y = MatMul(x, w)", "")
+    if as_constant:
+        model.graph.node.append(helper.make_node("Constant", [], ["w"], sparse_value=sparse))
+    else:
+        model.graph.sparse_initializer.append(sparse)
+    np.testing.assert_array_equal(run(model), X @ [[0, 2], [3, 0]])
+
+
+def test_an_initializer_that_is_an_input_may_be_fed():
+    model = model_of("p = MatMul(x, w) y = Reshape(p, shape)", WEIGHT + ", int64[2] shape = {2, 2}")
+    model.graph.input.extend(
+        helper.make_tensor_value_info(x.name, x.data_type, x.dims) for x in model.graph.initializer
+    )
+    runner = popart.Model(model)
+    assert list(runner.inputs) == ["x"]
+    fed = runner.run({"x": X, "w": np.eye(2), "shape": [4, 1]})["y"]
+    np.testing.assert_array_equal(fed, X.reshape(4, 1))
+    np.testing.assert_array_equal(runner.run({"x": X})["y"], PRODUCT)
+
+
+def test_the_weights_of_a_subgraph_go_to_the_side_file_and_come_back(tmp_path, monkeypatch):
+    monkeypatch.setattr(exporter, "_INLINE_BYTE_LIMIT", 0)
+    monkeypatch.setattr(exporter, "_SMALLEST_EXTERNAL_TENSOR", 8)
+    body = f"""y = If(c) <then_branch = t () => (float[N, 2] a) <{WEIGHT}> {{ a = MatMul(x, w) }},
+        else_branch = e () => (float[N, 2] b) {{ b = Neg(x) }}>"""
+    trainer = popart.Trainer(model_of(body, "bool c = {1}"), "mse")
+    trainer.step({"x": X, "labels": X})
+    trainer.save(tmp_path / "saved.onnx")
+    expected = X @ trainer.weights["w"]
+    assert (expected != PRODUCT).all()
+    np.testing.assert_allclose(in_onnx_runtime(tmp_path / "saved.onnx")[0], expected, rtol=1e-6)
+    np.testing.assert_allclose(run(tmp_path / "saved.onnx"), expected, rtol=1e-6)

@@ -34,7 +34,7 @@ from popart.passes.pipeline import run_passes
 from popart.plan import Plan
 from popart.registry import registry
 from popart.saved_state import separate_state
-from popart.staging import STAGE_LIMIT, Probe, key_of
+from popart.staging import Probe, check_stage, key_of, stand_in
 from popart.strings import compile_step
 from popart.tensor_type import NDArray, TensorType
 
@@ -95,8 +95,8 @@ class Session:
         self._optimizer_state: dict[str, dict[str, str]] = {}
         self._specialisations: OrderedDict[Hashable, Specialisation] = OrderedDict()
         self._probes: WeakValueDictionary[Hashable, Probe] = WeakValueDictionary()
-        self._has_containers = bool(model.sequence_inputs or model.optional_inputs)
-        self._takes_only_numbers = not self._has_containers and not any(
+        self._container_inputs = model.sequence_inputs | model.optional_inputs
+        self._takes_only_numbers = not self._container_inputs and not any(
             each.type.tensor_type.elem_type == TensorProto.STRING
             for each in model.proto.graph.input
         )
@@ -151,10 +151,10 @@ class Session:
         for stage in count():
             if not questions:
                 break
-            _check_stage(stage)
+            check_stage(stage)
             culprit = f"the values of {quoted(questions)} decide shapes, and no data is given"
             with blame(culprit) if arrays is None else nullcontext():
-                data = arrays or {name: _stand_in(each) for name, each in types.items()}
+                data = arrays or {name: stand_in(each) for name, each in types.items()}
                 answers |= Probe(graph, questions, plan, self.device).run(data)
                 graph, questions = self._import(plan, types, answers)
         return graph, answers
@@ -169,15 +169,14 @@ class Session:
         with self._lock:
             graph, answers = self._import_whole(plan, input_types, None)
             specialisation = self._finish(graph, plan)
-            inputs = self.model.sequence_inputs | self.model.optional_inputs
-            if containers := sorted({*inputs, *specialisation.containers}):
+            if containers := sorted({*self._container_inputs, *specialisation.containers}):
                 specialisation.refusal = f"{quoted(containers)} are sequences or optionals"
             elif answers:
                 specialisation.refusal = f"the run-time values of {quoted(answers)} decide shapes"
             if specialisation.refusal:
                 specialisation.refusal += (
                     ", but this session needs tensors of fixed shapes; "
-                    "use popart.Model or popart.Trainer"
+                    "use popart.Model, or popart.Trainer with one micro-batch"
                 )
             return specialisation
 
@@ -241,6 +240,8 @@ class Session:
         self, key: Hashable, plan: Plan, arrays: Mapping[str, NDArray], extra: Collection[str]
     ) -> tuple[Hashable, Specialisation]:
         """Follow the probes to the program for this data, making whatever is missing."""
+        if plan.batches_per_step * plan.micro_batches * plan.replicas > 1:
+            raise PopartError("run takes one batch; for a plan with several, use specialise")
         answers: dict[str, NDArray] = {}
         probes: list[Probe] = []
         while key not in self._specialisations:
@@ -256,7 +257,7 @@ class Session:
                     if len(self._specialisations) > SPECIALISATION_LIMIT:
                         self._specialisations.popitem(last=False)
                     break
-                _check_stage(len(probes))
+                check_stage(len(probes))
                 self._probes[key] = probe = Probe(graph, questions, plan, self.device)
             probes.append(probe)
             found = probe.run(arrays)
@@ -341,18 +342,6 @@ class Session:
     def save(self, path: str | os.PathLike[str], *, inference_mode: bool = True) -> None:
         """Write the model with its present weights, atomically."""
         save_model(self._inference_model if inference_mode else self.model, self.weights(), path)
-
-
-def _check_stage(stage: int) -> None:
-    if stage >= STAGE_LIMIT:
-        raise PopartError(
-            f"run-time values may decide shapes {STAGE_LIMIT} times in a row, but here they go on; "
-            "a loop whose shapes change and whose condition reads data does so in each iteration"
-        )
-
-
-def _stand_in(type: TensorType) -> NDArray:
-    return np.full(type.shape, "1" if type.dtype.hasobject else 1, type.dtype)
 
 
 def _anchor_elements(graph: Graph, plan: Plan) -> tuple[Plan, dict[str, list[str] | None]]:

@@ -14,13 +14,14 @@ import numpy as np
 
 from popart import feeds
 from popart.definitions.device import Device
+from popart.errors import PopartError
 from popart.ir.graph import Graph
 from popart.lowering import lower
 from popart.passes.pipeline import ordered_passes
 from popart.plan import Anchor, Plan
 from popart.primitives import prune
 from popart.strings import compile_step
-from popart.tensor_type import NDArray
+from popart.tensor_type import NDArray, TensorType
 
 # Each stage imports the model again and has a program of its own.
 STAGE_LIMIT = 256
@@ -57,3 +58,15 @@ class Probe:
 
 def key_of(answers: Mapping[str, NDArray]) -> Hashable:
     return tuple(tuple(x.flat) if x.dtype.hasobject else x.tobytes() for x in answers.values())
+
+
+def check_stage(stage: int) -> None:
+    if stage >= STAGE_LIMIT:
+        raise PopartError(
+            f"run-time values may decide shapes {STAGE_LIMIT} times in a row, but here they go on; "
+            "a loop whose shapes change and whose condition reads data does so in each iteration"
+        )
+
+
+def stand_in(type: TensorType) -> NDArray:
+    return np.full(type.shape, "1" if type.dtype.hasobject else 1, type.dtype)

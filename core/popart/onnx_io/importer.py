@@ -13,7 +13,7 @@ from popart.ir.nodes import Value
 from popart.onnx_io.binding import formals_of
 from popart.onnx_io.bodies import Frame
 from popart.onnx_io.model import OnnxModel
-from popart.onnx_io.protos import element_name, graphs_in
+from popart.onnx_io.protos import element_name
 from popart.onnx_io.scope import Import, Scope
 from popart.tensor_type import NDArray, TensorType, is_float
 
@@ -71,8 +71,7 @@ def import_node(graph: Graph, proto: onnx.NodeProto) -> None:
 def possible_weights(model: OnnxModel) -> list[str]:
     """The float initializers, less those whose values decide a shape or another static argument."""
     static: set[str] = set()
-    nodes = [node for graph in graphs_in(model.proto.graph) for node in graph.node]
-    for node in reversed(nodes):
+    for node in reversed(model.nodes()):
         if op := model.op_of(node):
             formals = formals_of(op.domain, op.op_type, model.opsets.get(op.domain, 1))
             pairs = zip(formals, node.input, strict=False)

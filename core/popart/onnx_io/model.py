@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import os
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -27,7 +28,10 @@ from popart.onnx_io.protos import (
     domain_of,
     given_names,
     graphs_in,
+    initializer_key,
     opsets_of,
+    reads,
+    subgraphs,
 )
 from popart.onnx_io.protos import describe as describe
 from popart.onnx_io.protos import is_constant as is_constant
@@ -135,6 +139,28 @@ class OnnxModel:
         if function_key(node) in self.functions:
             return None
         return registry.find_op(domain, node.op_type, self.opsets.get(domain, 1))
+
+    def nodes(self) -> list[onnx.NodeProto]:
+        """The nodes of the graph, and then those of its subgraphs."""
+        return [node for graph in graphs_in(self.proto.graph) for node in graph.node]
+
+    def behind_subgraphs(self, ignored: Collection[str]) -> set[str]:
+        """The tensors that subgraphs may depend on, whichever of them a run enters.
+
+        Statistics and settings are left out, and so are nodes whose outputs are all `ignored`.
+        """
+        found: set[str] = set()
+        for node in reversed(self.proto.graph.node):
+            inner = subgraphs(node)
+            if any(name in found or (inner and name not in ignored) for name in node.output):
+                found.update(reads(node))
+                graphs = (x for x in graphs_in(*inner) if isinstance(x, onnx.GraphProto))
+                found.update(initializer_key(t) or t.name for x in graphs for t in x.initializer)
+        for node in self.nodes() if found else ():
+            if op := self.op_of(node):
+                pairs = zip(op.signature.array_names, node.input, strict=False)
+                found -= {name for parameter, name in pairs if parameter in op.settings}
+        return found
 
     def op_counts(self) -> Counter[OpUse]:
         """The nodes of the graph, its subgraphs and the functions that they call, by op."""

@@ -36,7 +36,8 @@ class _Postponed(BaseException):
     """A node waits for a run-time value. This is no error, so `blame` must let it pass."""
 
 
-_WAITING: Any = object()
+# Stands for the outputs of such a node.
+_WAITING = Value("", TensorType((), FLOAT32))
 
 
 @dataclass(eq=False)
@@ -82,7 +83,7 @@ class Scope(Expander):
         return [each for each in found if each is not None]
 
     def _answer(self, value: Value) -> NDArray | None:
-        if value.constant is not None:
+        if value.constant is not None or value is _WAITING:
             return value.constant
         shared, origin = self.shared, self.frame.origin(value)
         if origin is None or shared.answers is None:
@@ -111,12 +112,18 @@ class Scope(Expander):
         No two calls for one node share a `label`. A body is a function of its own arguments, and
         of `iteration=`, which makes random ops draw other numbers.
         """
+        if _WAITING in inputs:
+            raise _Postponed
         op, operands = calling_op(self.node.op_type, function, inputs, bodies)
         outputs = [f"{self._within(label)}{index}" for index in range(count)]
         return self._add(op, operands, {}, outputs).outputs
 
     def inline(self, label: str, graph: onnx.GraphProto, arguments: Sequence[Item]) -> list[Item]:
-        """Add a subgraph's nodes to the graph, and return its outputs."""
+        """Add a subgraph's nodes to the graph, and return its outputs.
+
+        Until a probe has run, an output may be a placeholder, which is good only for passing on.
+        So a loop goes on, and one probe serves all of its iterations.
+        """
         return self._inner(self._within(label), self.items.new_child())._run(graph, arguments)
 
     def trace(
@@ -146,6 +153,8 @@ class Scope(Expander):
             differentiated=differentiated or self.differentiated,
         )
         outputs = inner._run(graph, inputs)
+        if _WAITING in outputs:
+            raise _Postponed
         tensors = [each for each in outputs if isinstance(each, Value)]
         if len(tensors) != len(outputs):
             raise PopartError(f"the subgraph {graph.name!r} must return only tensors")
@@ -177,7 +186,10 @@ class Scope(Expander):
             )
         self.items.update(zip(inputs, arguments, strict=False))
         self.import_nodes(graph.node)
-        return [self.item(each.name) for each in graph.output]
+        return [self._output(each.name) for each in graph.output]
+
+    def _output(self, name: str) -> Item:
+        return _WAITING if self.items.get(name) is _WAITING else self.item(name)
 
     def item(self, name: str) -> Item:
         """What a name stands for here."""
@@ -270,7 +282,7 @@ class Scope(Expander):
         inner = self._inner(self._within("call"), ChainMap(items), opsets=opsets)
         inner.import_nodes(function.node)
         pairs = zip(self.node.output, function.output, strict=False)
-        return [inner.item(name) if wanted else None for wanted, name in pairs]
+        return [inner._output(name) if wanted else None for wanted, name in pairs]
 
     def _expand(self, op: AnyOp, inputs: list[Any], attrs: dict[str, Any]) -> list[Item]:
         assert op.signature.scope is not None
@@ -284,7 +296,9 @@ class Scope(Expander):
             asked = len(self.node.output)
             raise PopartError(f"has {len(results)} output(s), but {asked} are asked for")
         for name, item in zip(self.node.output, results, strict=False):
-            if name and isinstance(item, Value) and not self.depth:
+            if _WAITING in (item if isinstance(item, tuple) else [item]):
+                item = _WAITING
+            elif name and isinstance(item, Value) and not self.depth:
                 identity = registry.op(ONNX_DOMAIN, "Identity", self.opsets.get(ONNX_DOMAIN, 1))
                 item = self._add(identity, [item], {}, [name]).outputs[0]
             self.items[name] = item

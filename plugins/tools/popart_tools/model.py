@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
+from typing import Any
 
 from popart.array import Array
 from popart.plugin import (
@@ -19,6 +20,7 @@ from popart.plugin import (
     is_float,
 )
 from popart_tools.batches import Batch, as_batch
+from popart_tools.inspection import Inspection, inspect_model
 from popart_tools.objective import LOSS, only_float_output
 
 
@@ -36,8 +38,15 @@ class Model:
     def outputs(self) -> list[str]:
         return list(self._session.model.outputs)
 
-    def run(self, inputs: Batch, outputs: str | Iterable[str] | None = None) -> dict[str, NDArray]:
-        """The model's outputs, or else the tensors named in `outputs`."""
+    def inspect(self) -> Inspection:
+        """Its inputs, outputs, ops and size, and the weights that are shared or equal."""
+        return inspect_model(self._session.model)
+
+    def run(self, inputs: Batch, outputs: str | Iterable[str] | None = None) -> dict[str, Any]:
+        """The model's outputs, or else the tensors named in `outputs`.
+
+        A sequence is a list, an empty optional is None, and strings are in arrays of objects.
+        """
         names = _names(self._session.model.outputs if outputs is None else outputs)
         return self._session.run(values_plan(names), _as_dict(inputs))
 
@@ -60,7 +69,7 @@ class Model:
 
 
 def _as_dict(inputs: Batch) -> Batch:
-    return inputs if type(inputs) is dict else as_batch(inputs)
+    return inputs if isinstance(inputs, Mapping) else as_batch(inputs)
 
 
 def _names(given: str | Iterable[str]) -> tuple[str, ...]:

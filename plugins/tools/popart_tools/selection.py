@@ -41,6 +41,7 @@ class Selector:
     def __init__(
         self, model: OnnxModel, train: str | Iterable[str] | None, freeze: str | Iterable[str]
     ) -> None:
+        self._model = model
         self._names = [name for name, data in model.initializers.items() if is_float(data.dtype)]
         self._train = None if train is None else _matches("train", train, self._names)
         self._freeze = _matches("freeze", freeze or (), self._names)
@@ -68,9 +69,14 @@ class Selector:
         values = {name: graph.variables[name].value for name in trained}
         flow = trace_flow(graph, loss, set(values.values()))
         blocked = [name for name, value in values.items() if value in flow.blocked]
+        # The choice holds for every batch, and another one may take another branch.
+        unread = {name for name, value in graph.tensors.items() if value not in flow.reaching}
+        elsewhere = self._model.behind_subgraphs(unread)
         for name, value in values.items():
             if value in flow.blocked:
                 frozen[name] = f"{flow.blocked[value]} has no gradient"
+            elif value not in flow.reaching and name in elsewhere:
+                trained[name] = "reaches the loss through a subgraph that this batch does not enter"
             elif value not in flow.reaching:
                 frozen[name] = "does not reach the loss"
             elif not flow.differentiable(value):

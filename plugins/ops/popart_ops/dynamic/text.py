@@ -143,4 +143,9 @@ def tf_idf_vectorizer(
     (counts,) = host_call(count, [x], [TensorType(shape, FLOAT32)])
     if one_of("mode", mode, ("TF", "IDF", "TFIDF")) == "IDF":
         counts = minimum(counts, 1)
-    return counts * np.array(weights, FLOAT32) if weights and mode != "TF" else counts
+    if mode == "TF" or not weights:
+        return counts
+    # The weights follow the pool, and not the result.
+    scales = np.zeros(shape[-1], FLOAT32)
+    scales[list(ngram_indexes)] = weights
+    return counts * scales
