@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from popart.errors import PopartError
 from popart.primitives.elementwise import ADD, MAXIMUM, MINIMUM, MULTIPLY
 from popart.primitives.program import Primitive, require
 from popart.primitives.windows import OVERLAP_ADD, WINDOWS, window_counts
@@ -39,13 +40,14 @@ def _infer_contract(
     x: TensorType, y: TensorType, *, left: Shape, right: Shape, result: Shape
 ) -> TensorType:
     """An einsum with a number for each axis. Each number is in at least two of the three lists."""
-    require(x.dtype == y.dtype != BOOL, f"a product needs one numeric type, got {x} and {y}")
+    require(
+        x.dtype == y.dtype != BOOL, lambda: f"a product needs one numeric type, got {x} and {y}"
+    )
     sizes = dict(zip(left, x.shape, strict=True))
     for label, size in zip(right, y.shape, strict=True):
-        require(
-            sizes.setdefault(label, size) == size,
-            f"cannot multiply {x} by {y}: paired axes have sizes {sizes[label]} and {size}",
-        )
+        if sizes.setdefault(label, size) != size:
+            paired = f"paired axes have sizes {sizes[label]} and {size}"
+            raise PopartError(f"cannot multiply {x} by {y}: {paired}")
     return TensorType(tuple(sizes[label] for label in result), x.dtype)
 
 
@@ -77,10 +79,15 @@ class Convolution:
             and self.groups > 0
             and self.input[1] == self.weight[1] * self.groups
             and self.weight[0] % self.groups == 0,
-            f"cannot convolve an input of {list(self.input)} with a weight of {list(self.weight)} "
-            f"in {self.groups} group(s), with pads for {len(self.pads)} axes",
+            lambda: (
+                f"cannot convolve an input of {list(self.input)} with a weight of "
+                f"{list(self.weight)} in {self.groups} group(s), "
+                f"with pads for {len(self.pads)} axes"
+            ),
         )
-        require(min(map(min, self.pads)) >= 0, f"pads must not be negative, got {self.pads}")
+        require(
+            min(map(min, self.pads)) >= 0, lambda: f"pads must not be negative, got {self.pads}"
+        )
 
     @property
     def kernel(self) -> Shape:
@@ -114,7 +121,7 @@ class Convolution:
 def _convolution_type(first: str, second: str, result: str) -> Any:
     def infer(x: TensorType, y: TensorType, *, geometry: Convolution) -> TensorType:
         needed = [TensorType(getattr(geometry, role), x.dtype) for role in (first, second)]
-        require([x, y] == needed, f"needs {needed[0]} and {needed[1]}, got {x} and {y}")
+        require([x, y] == needed, lambda: f"needs {needed[0]} and {needed[1]}, got {x} and {y}")
         return TensorType(getattr(geometry, result), x.dtype)
 
     return infer

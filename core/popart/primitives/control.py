@@ -23,9 +23,10 @@ def _infer_loop(
     from the last item to the first. A `guarded` loop stops as soon as its first carried value, a
     boolean, is false, and leaves zeros in the rest of each stack.
     """
-    require(not guarded or operands[0] == ((), BOOL), "a loop's guard must be one boolean")
+    require(not guarded or operands[0] == ((), BOOL), lambda: "a loop's guard must be one boolean")
     for before, after in zip(operands[:carries], body.outputs[:carries], strict=True):
-        require(before == after.type, f"a loop carries {before}, but its body gives {after.type}")
+        if before != after.type:
+            raise PopartError(f"a loop carries {before}, but its body gives {after.type}")
     stacked = [TensorType((length, *item.shape), item.dtype) for item in body.outputs[carries:]]
     return [*operands[:carries], *stacked]
 
@@ -75,7 +76,10 @@ def _host_call(
         returned = returned if isinstance(returned, tuple | list) else [returned]
         arrays = [np.array(item) for item in returned]
     shapes, declared = [each.shape for each in arrays], [each.shape for each in results]
-    require(shapes == declared, f"{name} declared results of shapes {declared}, but gave {shapes}")
+    require(
+        shapes == declared,
+        lambda: f"{name} declared results of shapes {declared}, but gave {shapes}",
+    )
     return arrays
 
 

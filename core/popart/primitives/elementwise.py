@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from popart.errors import PopartError
 from popart.primitives.program import Primitive, require
 from popart.tensor_type import BOOL, DType, NDArray, TensorType, extremes, is_float, is_integer
 
@@ -28,8 +29,11 @@ def _elementwise(
 ) -> Primitive:
     def infer(first: TensorType, *others: TensorType) -> TensorType:
         for other in others:
-            require(other == first, f"{name} needs operands of one type, got {first} and {other}")
-        require(_ACCEPTS[accepts](first.dtype), f"{name} needs {accepts} operands, got {first}")
+            if other != first:
+                raise PopartError(f"{name} needs operands of one type, got {first} and {other}")
+        require(
+            _ACCEPTS[accepts](first.dtype), lambda: f"{name} needs {accepts} operands, got {first}"
+        )
         return first if result is None else TensorType(first.shape, result)
 
     return Primitive(name, infer, evaluate, elementwise=True)
@@ -88,8 +92,14 @@ STOP_GRADIENT = _elementwise("stop_gradient", lambda x: x, "any")
 
 
 def _infer_select(condition: TensorType, chosen: TensorType, otherwise: TensorType) -> TensorType:
-    require(condition == (chosen.shape, BOOL), f"select needs a boolean condition, got {condition}")
-    require(chosen == otherwise, f"select needs choices of one type, got {chosen} and {otherwise}")
+    require(
+        condition == (chosen.shape, BOOL),
+        lambda: f"select needs a boolean condition, got {condition}",
+    )
+    require(
+        chosen == otherwise,
+        lambda: f"select needs choices of one type, got {chosen} and {otherwise}",
+    )
     return chosen
 
 

@@ -19,9 +19,11 @@ def _infer_gather(x: TensorType, indices: TensorType, *, axis: int) -> TensorTyp
         position == axis or size in (1, x.shape[position])
         for position, size in enumerate(indices.shape)
     )
-    require(fits and indices.dtype == INT64, f"cannot index axis {axis} of {x} with {indices}")
+    require(
+        fits and indices.dtype == INT64, lambda: f"cannot index axis {axis} of {x} with {indices}"
+    )
     result = TensorType((*x.shape[:axis], indices.shape[axis], *x.shape[axis + 1 :]), x.dtype)
-    require(x.shape[axis] or not result.size, f"cannot index the empty axis {axis} of {x}")
+    require(x.shape[axis] or not result.size, lambda: f"cannot index the empty axis {axis} of {x}")
     return result
 
 
@@ -39,7 +41,7 @@ def _infer_scatter(
 ) -> TensorType:
     """Combines `updates` into a copy of `x` in index order. With no `combine`, the last wins."""
     needed = _infer_gather(x, indices, axis=axis)
-    require(updates == needed, f"scatter needs updates of {needed}, got {updates}")
+    require(updates == needed, lambda: f"scatter needs updates of {needed}, got {updates}")
     return x
 
 

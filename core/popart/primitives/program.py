@@ -160,6 +160,7 @@ class Program:
         return "\n".join([*lines, f"  return {', '.join(map(show, self.outputs))}"])
 
 
-def require(condition: object, message: str) -> None:
+def require(condition: object, message: Callable[[], str]) -> None:
+    """The message is a function because putting types into words takes longer than the check."""
     if not condition:
-        raise PopartError(message)
+        raise PopartError(message())

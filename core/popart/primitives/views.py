@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from popart.errors import PopartError
 from popart.primitives.program import Primitive, require
 from popart.tensor_type import DType, NDArray, Shape, TensorType
 
 
 def _infer_reshape(x: TensorType, *, shape: Shape) -> TensorType:
     fits = prod(shape) == x.size and all(size >= 0 for size in shape)
-    require(fits, f"cannot reshape {list(x.shape)} to {list(shape)}")
+    require(fits, lambda: f"cannot reshape {list(x.shape)} to {list(shape)}")
     return TensorType(shape, x.dtype)
 
 
@@ -22,7 +23,7 @@ RESHAPE = Primitive("reshape", _infer_reshape, lambda x, shape: x.reshape(shape)
 
 def _infer_transpose(x: TensorType, *, order: Shape) -> TensorType:
     is_permutation = sorted(order) == list(range(len(x.shape)))
-    require(is_permutation, f"{list(order)} is not an order of the axes of {x}")
+    require(is_permutation, lambda: f"{list(order)} is not an order of the axes of {x}")
     return TensorType(tuple(x.shape[axis] for axis in order), x.dtype)
 
 
@@ -34,7 +35,7 @@ def _infer_broadcast(x: TensorType, *, shape: Shape) -> TensorType:
     fits = len(shape) == len(x.shape) and all(
         old in (1, new) and new >= 0 for old, new in zip(x.shape, shape, strict=True)
     )
-    require(fits, f"cannot broadcast {list(x.shape)} to {list(shape)}")
+    require(fits, lambda: f"cannot broadcast {list(x.shape)} to {list(shape)}")
     return TensorType(shape, x.dtype)
 
 
@@ -44,7 +45,9 @@ BROADCAST = Primitive("broadcast", _infer_broadcast, np.broadcast_to)
 def _infer_slice(x: TensorType, *, starts: Shape, steps: Shape, shape: Shape) -> TensorType:
     for extent, start, step, size in zip(x.shape, starts, steps, shape, strict=True):
         inside = size == 0 or (0 <= start < extent and 0 <= start + (size - 1) * step < extent)
-        require(inside and step != 0, f"a slice of {list(shape)} from {list(starts)} leaves {x}")
+        require(
+            inside and step != 0, lambda: f"a slice of {list(shape)} from {list(starts)} leaves {x}"
+        )
     return TensorType(shape, x.dtype)
 
 
@@ -60,7 +63,7 @@ def _infer_pad(
     x: TensorType, *, starts: Shape, steps: Shape, shape: Shape, fill: float
 ) -> TensorType:
     """The reverse of a slice: places `x` in an array of `shape` that is otherwise `fill`."""
-    require(all(step > 0 for step in steps), f"pad needs positive steps, got {list(steps)}")
+    require(all(step > 0 for step in steps), lambda: f"pad needs positive steps, got {list(steps)}")
     result = TensorType(shape, x.dtype)
     _infer_slice(result, starts=starts, steps=steps, shape=x.shape)
     return result
@@ -80,8 +83,8 @@ def _infer_concatenate(*parts: TensorType, axis: int) -> TensorType:
         return TensorType((*part.shape[:axis], size, *part.shape[axis + 1 :]), part.dtype)
 
     for part in parts:
-        fits = len(part.shape) > axis and resized(part, 0) == resized(parts[0], 0)
-        require(fits, f"cannot join {parts[0]} and {part} along axis {axis}")
+        if len(part.shape) <= axis or resized(part, 0) != resized(parts[0], 0):
+            raise PopartError(f"cannot join {parts[0]} and {part} along axis {axis}")
     return resized(parts[0], sum(part.shape[axis] for part in parts))
 
 

@@ -20,12 +20,14 @@ def window_counts(extents: Shape, sizes: Shape, strides: Shape, dilations: Shape
     require(
         len(extents) == len(sizes) == len(strides) == len(dilations)
         and all(number > 0 for number in (*sizes, *strides, *dilations)),
-        f"a window over {len(extents)} axes needs a positive size, stride and dilation for each, "
-        f"got {list(sizes)}, {list(strides)} and {list(dilations)}",
+        lambda: (
+            f"a window over {len(extents)} axes needs a positive size, stride and dilation "
+            f"for each, got {list(sizes)}, {list(strides)} and {list(dilations)}"
+        ),
     )
     spans = window_spans(sizes, dilations)
     fits = all(span <= extent for span, extent in zip(spans, extents, strict=True))
-    require(fits, f"a window that spans {list(spans)} does not fit in {list(extents)}")
+    require(fits, lambda: f"a window that spans {list(spans)} does not fit in {list(extents)}")
     return tuple(
         (extent - span) // stride + 1
         for extent, span, stride in zip(extents, spans, strides, strict=True)
@@ -55,7 +57,7 @@ def _infer_overlap_add(
     result = TensorType(shape, windows.dtype)
     sizes = windows.shape[len(shape) :]
     expected = _infer_windows(result, sizes=sizes, strides=strides, dilations=dilations)
-    require(windows == expected, f"the windows of {result} are {expected}, got {windows}")
+    require(windows == expected, lambda: f"the windows of {result} are {expected}, got {windows}")
     return result
 
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+import numpy as np
+
 from popart.plugin import Device, NDArray, PopartError, Shape, StepProgram
 from popart_devices.cpu.codegen.compiler import Library
 from popart_devices.cpu.expressions import Buffer, Storage
@@ -41,10 +43,13 @@ class CpuDevice(Device):
         return self._arena.size
 
     def write(self, name: str, value: NDArray) -> None:
-        if name in self._state:
+        if name in self._orders:
             self._state[name][...] = value
+        elif value.size and not any(value.strides):
+            # Fresh optimizer state is one value repeated, and takes no memory until it is used.
+            self._state[name] = np.broadcast_to(np.array(value.flat[0], value.dtype), value.shape)
         else:
-            self._state[name] = laid_out(value, tuple(range(value.ndim)))
+            self._state[name] = value.copy()
 
     def read(self, name: str) -> NDArray:
         return self._state[name].copy(order="C")
@@ -79,7 +84,7 @@ class CpuDevice(Device):
 
     def _settle(self, name: str, order: Shape) -> Tensor:
         data = self._state[name]
-        if name not in self._orders and order != tuple(range(data.ndim)):
+        if name not in self._orders:
             data = self._state[name] = laid_out(data, order)
         order = self._orders.setdefault(name, order)
         return dense(Buffer(data.dtype, data.size, Storage.STATE, data), data.shape, order)

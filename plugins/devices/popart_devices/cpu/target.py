@@ -26,8 +26,8 @@ class Target:
     """The private cache of one core. Blocks and panels are sized to stay in it."""
     handover_cycles: int = 2000
     """The cost of giving a task to another thread, and learning that it is done."""
-    longest_sum: int = 2048
-    """The most terms that one lane adds up in sequence. Rounding errors grow with it."""
+    longest_sum: int = 256 * 256
+    """The most terms that one lane of one kernel adds up. Rounding errors grow with it."""
 
     def lanes(self, dtype: DType) -> int:
         """Narrow types use as many lanes as float32, which they are mostly mixed with."""

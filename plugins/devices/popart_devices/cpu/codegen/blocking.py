@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import product
@@ -64,15 +65,19 @@ def choose_blocking(nest: Nest, sizes: Shape, lanes: int, target: Target) -> Blo
         summed.sort(key=lambda axis: -abs(right.strides[axis]))
 
     # Every tile of rows reads the panel of columns again, so the panel has to stay in cache.
-    room, depth = target.cache_bytes // 4 // (width * item), []
-    for axis in reversed(summed):
-        parts = ceil(sizes[axis] / max(room, 1))
-        exact = next((n for n in range(parts, 2 * parts) if sizes[axis] % n == 0), parts)
-        depth.append(ceil(sizes[axis] / exact))
-        room = room // sizes[axis] if parts == 1 else 1
-    return Blocking(
-        tuple(batch), width, tuple(summed), tuple(depth[::-1]), tuple(rows), tile, packs
-    )
+    depth = block_of([sizes[axis] for axis in summed], target.cache_bytes // 4 // (width * item))
+    return Blocking(tuple(batch), width, tuple(summed), depth, tuple(rows), tile, packs)
+
+
+def block_of(sizes: Sequence[int], room: int) -> Shape:
+    """A block of at most `room` points, filled from the last axis, and even if it can be."""
+    block = []
+    for size in reversed(sizes):
+        parts = ceil(size / max(room, 1))
+        exact = next((n for n in range(parts, 2 * parts) if size % n == 0), parts)
+        block.append(ceil(size / exact))
+        room = room // size if parts == 1 else 1
+    return tuple(reversed(block))
 
 
 @lru_cache(maxsize=1024)

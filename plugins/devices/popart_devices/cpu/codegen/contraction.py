@@ -6,7 +6,7 @@ of one operand, and multiplies them by one element, or one vector, of the other 
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from math import prod
 
 from popart.plugin import INT64, Shape
@@ -59,13 +59,13 @@ class Contraction:
                 if self.is_blocked:
                     columns = columns.including(self.sums, *sums_at)
                     self._copy(self.sums, constant(0, self.product.dtype), whole, columns)
-                for block, depth in _nested(columns, blocking.summed, sizes, blocking.depth):
+                for block, depth in columns.boxes(blocking.summed, sizes, blocking.depth):
                     if blocking.packs:
                         block = block.including(self.panel, scratch)
                         self._copy(
                             self.panel, load(self.right), {**depth, self.vector: width}, block
                         )
-                    for corner, rows in _nested(block, blocking.rows, sizes, blocking.tile):
+                    for corner, rows in block.boxes(blocking.rows, sizes, blocking.tile):
                         if not self.is_blocked:
                             corner = corner.including(self.sums, *sums_at)
                         self._tile(corner, rows, width, depth)
@@ -163,15 +163,3 @@ class Contraction:
         place = place.moved(self.vector, (number & (1 << column_bits) - 1) * corner.lanes)
         for access in fetched:
             place.prefetch(access, for_writing=access in self.nest.writes)
-
-
-def _nested(
-    cursor: Cursor, axes: Shape, sizes: Shape, steps: Shape
-) -> Iterator[tuple[Cursor, dict[int, int]]]:
-    """Loops over blocks of `steps` along `axes`. Yields for each shape that a block has."""
-    if not axes:
-        yield cursor, {}
-        return
-    for outer, length in cursor.blocks(axes[0], sizes[axes[0]], steps[0]):
-        for inner, lengths in _nested(outer, axes[1:], sizes, steps[1:]):
-            yield inner, {axes[0]: length, **lengths}

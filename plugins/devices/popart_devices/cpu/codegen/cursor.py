@@ -44,6 +44,17 @@ class Cursor:
         for start, length in self.builder.blocks(size, step):
             yield self if axis is None else self.moved(axis, start), length
 
+    def boxes(
+        self, axes: Sequence[int], sizes: Shape, steps: Shape
+    ) -> Iterator[tuple[Cursor, dict[int, int]]]:
+        """Loops over blocks of `steps` along `axes`. Yields for each shape that a block has."""
+        if not axes:
+            yield self, {}
+            return
+        for outer, length in self.blocks(axes[0], sizes[axes[0]], steps[0]):
+            for inner, lengths in outer.boxes(axes[1:], sizes, steps[1:]):
+                yield inner, {axes[0]: length, **lengths}
+
     def sweep(self, axes: Sequence[int], sizes: Shape) -> Iterator[Cursor]:
         """Yields once, inside nested loops over `axes`."""
         if not axes:

@@ -1,7 +1,7 @@
 """Transcendental functions of float32 vectors, as polynomials: LLVM's own become scalar calls.
 
-The listed coefficients are minimax fits of the relative error. Each function is accurate to a few ULP,
-and right at NaN, at the infinities and for subnormal numbers.
+The listed coefficients are minimax fits of the relative error. Each function is accurate to a few
+ULP, and right at NaN, at the infinities and for subnormal numbers.
 """
 
 from __future__ import annotations
