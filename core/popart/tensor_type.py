@@ -44,7 +44,7 @@ class TensorType(NamedTuple):
 
 
 def is_float(dtype: DType) -> bool:
-    return dtype.kind == "f" or dtype == BFLOAT16
+    return issubclass(dtype.type, np.floating) or dtype == BFLOAT16
 
 
 def is_integer(dtype: DType) -> bool:
@@ -53,6 +53,11 @@ def is_integer(dtype: DType) -> bool:
 
 def is_half(dtype: DType) -> bool:
     return dtype in (FLOAT16, BFLOAT16)
+
+
+def is_narrow(dtype: DType) -> bool:
+    """Floats of 8 bits or fewer and integers of fewer: moved and converted, but not computed on."""
+    return dtype.type.__module__ == ml_dtypes.__name__ and dtype != BFLOAT16
 
 
 def extremes(dtype: DType) -> tuple[float, float]:

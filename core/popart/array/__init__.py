@@ -24,6 +24,7 @@ from popart.array.functions import (
     branch,
     ceil,
     chain,
+    checked_indices,
     concatenate,
     contract,
     convolve,
@@ -68,6 +69,7 @@ from popart.array.functions import (
 from popart.array.gradients import pull_back
 from popart.array.random import Random
 from popart.array.tracing import record, replay
+from popart.tensor_type import is_narrow
 
 __all__ = [
     "Array",
@@ -87,6 +89,7 @@ __all__ = [
     "ceil",
     "chain",
     "check",
+    "checked_indices",
     "concatenate",
     "contract",
     "convolve",
@@ -104,6 +107,7 @@ __all__ = [
     "fmod",
     "full",
     "host_call",
+    "is_narrow",
     "log",
     "log1p",
     "logistic",

@@ -190,11 +190,13 @@ def convolve_transposed(y: Array, weight: Array, geometry: p.Convolution) -> Arr
     return bind(p.CONVOLVE_INPUT_GRADIENT, y, weight, geometry=geometry)
 
 
-def _in_range(indices: Array, size: int) -> Array:
+def checked_indices(indices: Array, size: int) -> Array:
     """Count negative indices from the end, and stop the run on one that is out of range."""
     if not is_integer(indices.dtype):
         raise PopartError(f"indices must be integers, got {indices.type}")
     indices = indices.astype(INT64)
+    if indices.value is not None and ((indices.value >= 0) & (indices.value < size)).all():
+        return indices
     check((indices >= -size) & (indices < size), indices, f"needs indices in [{-size}, {size})")
     return where(indices < 0, indices + size, indices)
 
@@ -213,7 +215,7 @@ def take(x: Array, indices: Array, axis: int = 0) -> Array:
 
 def take_along_axis(x: Array, indices: Array, axis: int) -> Array:
     axis = x.axis(axis)
-    return bind(p.GATHER, x, _in_range(indices, x.shape[axis]), axis=axis)
+    return bind(p.GATHER, x, checked_indices(indices, x.shape[axis]), axis=axis)
 
 
 def put_along_axis(
@@ -221,7 +223,7 @@ def put_along_axis(
 ) -> Array:
     """A copy of `x` with `updates` written, or combined by a primitive such as ADD, in order."""
     axis = x.axis(axis)
-    indices = _in_range(indices, x.shape[axis])
+    indices = checked_indices(indices, x.shape[axis])
     return bind(p.SCATTER, x, indices, updates, axis=axis, combine=combine)
 
 

@@ -3,11 +3,10 @@
 from collections.abc import Collection
 from functools import partial
 
-import numpy as np
 from onnx import TensorProto, helper
 
-from popart.array import Array
-from popart.plugin import BFLOAT16, DType, PopartError, op, quoted
+from popart.array import Array, Operand, maximum, minimum, pad
+from popart.plugin import FLOAT32, FLOAT64, DType, PopartError, op, quoted
 
 inner_op = partial(op, domain="")
 """Defines a part of an op that has a hand-written gradient. No model can name it."""
@@ -19,22 +18,48 @@ def one_of(name: str, value: str, choices: Collection[str]) -> str:
     return value
 
 
-def computable(dtype: DType) -> DType:
-    """Refuses the types that no primitive takes: strings, complex, 8-bit floats and narrower."""
-    if dtype != BFLOAT16 and dtype.char not in "?efd" + np.typecodes["AllInteger"]:
-        raise PopartError(
-            f"needs bool, an integer of 8 bits or more, or a wider float, got {dtype}"
-        )
-    return dtype
-
-
 def element_type(code: int | str) -> DType:
     """The type that an attribute gives by ONNX's number or name for it."""
     names = dict(TensorProto.DataType.items()[1:])
     if code not in (*names, *names.values()):
         raise PopartError(f"needs one of ONNX's element types, got {code!r}")
     number = names[code] if isinstance(code, str) else code
-    return computable(helper.tensor_dtype_to_np_dtype(number))
+    return helper.tensor_dtype_to_np_dtype(number)
+
+
+def widened(x: Array) -> Array:
+    """In float32 or float64, so that the constants that it meets need not be rounded."""
+    exact_in_float32 = x.dtype == FLOAT32 or x.dtype.itemsize < 4
+    return x.astype(FLOAT32 if exact_in_float32 else FLOAT64)
+
+
+def clamp(x: Array, low: Operand, high: Operand) -> Array:
+    return minimum(maximum(x, low), high)
+
+
+def on_axis(values: Array, axis: int, rank: int) -> Array:
+    """A vector in a shape that lies along one axis of a tensor."""
+    return values.reshape([1] * axis, values.size, [1] * (rank - axis - 1))
+
+
+def sliced(x: Array, axis: int, start: int | None, stop: int | None) -> Array:
+    return x[(*[slice(None)] * x.axis(axis), slice(start, stop))]
+
+
+def padded(x: Array, axis: int, before: int, after: int, fill: float = 0) -> Array:
+    return pad(x, [(before, after), *[(0, 0)] * (x.ndim - x.axis(axis) - 1)], fill)
+
+
+def ranked(name: str, x: Array, *ranks: int) -> Array:
+    if x.ndim not in ranks:
+        raise PopartError(f"needs {name} of rank {' or '.join(map(str, ranks))}, got {x.type}")
+    return x
+
+
+def at_least(name: str, value: int, least: int) -> int:
+    if value < least:
+        raise PopartError(f"needs {name} to be at least {least}, got {value}")
+    return value
 
 
 def channel_count(x: Array) -> int:

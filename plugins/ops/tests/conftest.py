@@ -42,7 +42,9 @@ class OneNode:
             [helper.make_empty_tensor_value_info(name) for name in self.results],
             [numpy_helper.from_array(x, f"x{i}") for i, x in arrays.items()],
         )
-        opsets = {"": self.opset} | ({self.domain: 1} if self.domain else {})
+        opsets = {"": self.opset} | (
+            {self.domain: 5 if self.domain == "ai.onnx.ml" else 1} if self.domain else {}
+        )
         imports = [helper.make_opsetid(*each) for each in opsets.items()]
         self.model = helper.make_model(graph, opset_imports=imports, ir_version=10)
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from onnx import TensorProto
+from onnx import TensorProto, helper
 from torch.nn import functional
 
 import popart
@@ -187,7 +187,9 @@ def test_a_bad_index_stops_the_run(one_node, device, op_type, domain, bad, messa
         ("Add", [X, ones(2)], {}, "do not broadcast"),
         ("Add", [X, np.float64(1)], {}, "one element type"),
         ("Div", [[1], [0]], {}, "other than zero"),
-        ("Cast", [X], {"to": TensorProto.STRING}, "got object"),
+        ("Cast", [X], {"to": TensorProto.COMPLEX64}, "got complex64"),
+        ("Cast", [np.array(["1", "one"], object)], {"to": TensorProto.FLOAT}, "got 'one'"),
+        ("Cast", [np.array(["300"], object)], {"to": TensorProto.INT8}, "of int8, got '300'"),
         ("Cast", [X], {"to": 99}, "element types, got 99"),
         ("Reshape", [X, [4, -1]], {}, "cannot reshape"),
         ("Reshape", [X, [2, 3, 0]], {}, "copies an axis"),
@@ -207,6 +209,23 @@ def test_a_bad_index_stops_the_run(one_node, device, op_type, domain, bad, messa
         ("MaxPool", [ones(1, 1, 2)], {"kernel_shape": [3]}, "does not fit"),
         ("GroupNormalization", [X, ones(3), ones(3)], {"num_groups": 2}, "divide 3 channels"),
         ("SoftmaxCrossEntropyLoss", [X, [[0], [1]]], {}, r"labels of shape \[2\]"),
+        ("Einsum", [X, X], {"equation": "ij,jk->ik"}, "one size for the axis 'j', got 3 and 2"),
+        ("Einsum", [X], {"equation": "ij->k"}, "letters from the operands"),
+        ("Einsum", [X], {"equation": "i.j"}, "an equation of 1 operand"),
+        ("Einsum", [X], {"equation": "ijk"}, "a letter for each axis"),
+        ("Resize", [X], {}, "either a scale or a size"),
+        ("Resize", [X, None, None, [2, -1]], {}, "positive scales or sizes"),
+        ("TopK", [X, [4]], {}, r"k in \[0, 3\]"),
+        ("Det", [X], {}, "square matrices"),
+        ("GatherND", [X, [[0, 3]]], {}, r"indices in \[-3, 3\), got 3"),
+        ("GatherND", [X, [[0, 0, 0]]], {}, "tuples of indices"),
+        ("ScatterND", [X, [[0]], ones(2)], {}, r"updates of shape \[1, 3\]"),
+        ("DepthToSpace", [ones(1, 3, 1, 1)], {"blocksize": 2}, "channels that 4 divides"),
+        ("GridSample", [ones(1, 1, 2, 2), ones(1, 1, 1, 3)], {}, "a coordinate for each axis"),
+        ("RoiAlign", [ones(1, 1, 2, 2), ones(1, 4), [1]], {}, r"batch indices in \[0, 1\), got 1"),
+        ("RoiAlign", [ones(1, 1, 2, 2), np.float32([[0, 0, 1e9, 1]]), [0]], {}, "span at most"),
+        ("DFT", [ones(1, 4, 2)], {"onesided": 1}, "a real input"),
+        ("QuantizeLinear", [X, ones(2)], {}, r"a scale of shape \[3\]"),
         ("LSTM", [ones(2, 1, 3), ones(1, 8, 2), ones(1, 8, 2)], {}, r"W of shape \[1, 8, 3\]"),
         ("LSTM", [ones(2, 1, 2), ones(1, 8, 2), ones(1, 8, 2), None, np.int32([3])], {}, "got 3"),
     ],
@@ -214,3 +233,39 @@ def test_a_bad_index_stops_the_run(one_node, device, op_type, domain, bad, messa
 def test_refusal(one_node, op_type, inputs, attributes, message):
     with pytest.raises(popart.popart_exception, match=f"{op_type} node.*{message}"):
         one_node(op_type, inputs, attributes).run()
+
+
+@pytest.mark.parametrize(
+    ("numbers", "texts"),
+    [
+        (np.float32([0.1, -3, np.inf, np.nan]), ["0.1", "-3", "INF", "NaN"]),
+        (np.int64([2**63 - 1, -7]), ["9223372036854775807", "-7"]),
+    ],
+)
+def test_casting_to_text_and_back(one_node, device, numbers, texts):
+    (written,) = one_node("Cast", [numbers], {"to": TensorProto.STRING}, fed=[0]).run(device)
+    assert written.tolist() == texts
+    code = helper.np_dtype_to_tensor_dtype(numbers.dtype)
+    (read,) = one_node("Cast", [written], {"to": code}).run(device)
+    np.testing.assert_array_equal(read, numbers, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("op_type", "inputs", "attributes", "shape"),
+    [
+        ("RoiAlign", [ones(1, 2, 3, 3), ones(0, 4), np.int64([])], {}, (0, 2, 1, 1)),
+        ("MaxRoiPool", [ones(1, 2, 3, 3), ones(0, 5)], {"pooled_shape": [2, 2]}, (0, 2, 2, 2)),
+        ("GridSample", [ones(0, 2, 3, 3), ones(0, 1, 4, 2)], {}, (0, 2, 1, 4)),
+        ("Resize", [ones(0, 2), None, None, [0, 5]], {"mode": "linear"}, (0, 5)),
+        ("TopK", [ones(0, 3), [2]], {}, (0, 2)),
+        ("CumSum", [ones(2, 0), 1], {"exclusive": 1}, (2, 0)),
+        ("GatherND", [ones(2, 3), np.zeros((0, 1), int)], {}, (0, 3)),
+        ("ScatterND", [ones(0, 3), np.zeros((0, 1), int), ones(0, 3)], {}, (0, 3)),
+        ("GRU", [ones(2, 0, 1), ones(1, 3, 1), ones(1, 3, 1)], {}, (2, 1, 0, 1)),
+        ("DFT", [ones(0, 4, 1)], {}, (0, 4, 2)),
+    ],
+)
+def test_empty_tensors(one_node, device, op_type, inputs, attributes, shape):
+    node = one_node(op_type, inputs, attributes)
+    assert node.run(device)[0].shape == shape
+    assert not any(dx.any() for dx in node.gradients(device=device))

@@ -41,8 +41,8 @@ UNARY = [
 
 @pytest.fixture
 def agrees(one_node, device):
-    def compare(op_type, function, inputs, rtol=1e-5, atol=1e-6, **attributes):
-        node = one_node(op_type, inputs, attributes, opset=24)
+    def compare(op_type, function, inputs, rtol=1e-5, atol=1e-6, opset=24, **attributes):
+        node = one_node(op_type, inputs, attributes, opset)
         tensors = [torch.tensor(x.astype(float), requires_grad=True) for x in node.feeds.values()]
         y = function(*tensors)
         weights = (np.arange(y.numel()).reshape(y.shape) % 4 + 1) / 4
@@ -131,3 +131,99 @@ def test_an_epsilon_too_small_for_float16_still_counts(one_node, device):
     inputs = [np.ones((2, 4), np.float16), np.ones(4, np.float16)]
     (y,) = one_node("LayerNormalization", inputs, {"epsilon": 1e-12}).run(device)
     np.testing.assert_array_equal(y, 0)
+
+
+def normal(*shape):
+    return np.float32(np.random.default_rng(shape).normal(size=shape))
+
+
+def test_ties_and_zeros_along_an_axis(agrees):
+    x = np.float32([[1, 1, 3, 3], [0, 0, 0, 0], [2, 0, 2, -1]])
+    agrees("CumProd", lambda x: x.cumprod(1), [x, 1], opset=26)
+    agrees("LogCumSumExp", lambda x: x.logcumsumexp(1), [x * 1e3], opset=29, axis=1)
+    agrees("TopK", lambda x: x.sort(descending=True, stable=True)[0][:, :3], [x, [3]])
+    agrees("LpNormalization", functional.normalize, [x[::2]])
+    agrees("LRN", lambda x: functional.local_response_norm(x, 3), [x[None] * 1e3], size=3)
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [("add", "sum"), ("mul", "prod"), ("max", "amax"), ("min", "amin"), ("mean", "mean")],
+)
+def test_scattering_ties_and_zeros(agrees, ours, theirs):
+    x, updates, places = np.float32([2, 0, 1, 5]), np.float32([2, 2, 3, 0, 1]), [0, 0, 1, 2, 2]
+
+    def peer(x, updates):
+        return x.scatter_reduce(0, torch.tensor(places), updates, theirs)
+
+    agrees("ScatterElements", peer, [x, places, updates], opset=29, reduction=ours)
+    agrees("ScatterND", peer, [x, np.c_[places], updates], opset=29, reduction=ours)
+
+
+def test_a_constant_input_has_a_finite_normalisation(one_node, device):
+    for op_type in ("LpNormalization", "MeanVarianceNormalization"):
+        node = one_node(op_type, [np.zeros((2, 2, 2, 2), np.float32)])
+        assert not node.run(device)[0].any()
+        assert np.isfinite(node.gradients(device=device)[0]).all()
+
+
+def test_attention_with_huge_scores_and_a_query_that_sees_nothing(agrees):
+    mask = np.array([[True, False, True], [False] * 3, [False, True, False]])
+
+    def peer(*operands):
+        return functional.scaled_dot_product_attention(*operands, torch.tensor(mask))
+
+    agrees(
+        "Attention", peer, [normal(1, 2, 3, 4) * 1e4, -normal(1, 2, 3, 4), normal(1, 2, 3, 2), mask]
+    )
+
+
+def test_linear_attention(agrees):
+    def peer(queries, keys, values, decays, rates):
+        state, outputs = torch.zeros(2, 2, dtype=float), []
+        for q, k, v, decay, rate in zip(
+            *(x[0] for x in (queries, keys, values, decays, rates)), strict=True
+        ):
+            state = state * decay.exp()[:, None]
+            state = state + rate * torch.outer(k, v - k @ state)
+            outputs.append(q @ state / 2**0.5)
+        return torch.stack(outputs)[None]
+
+    *operands, decays = normal(4, 1, 3, 2)
+    inputs = [*operands, None, -abs(decays) * np.float32([1, 100]), abs(normal(1, 3, 1))]
+    agrees("LinearAttention", peer, inputs, opset=29, q_num_heads=1, kv_num_heads=1)
+
+
+@pytest.mark.parametrize("align_corners", [False, True])
+@pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
+@pytest.mark.parametrize("mode", ["nearest", "bilinear", "bicubic"])
+def test_sampling_far_outside_the_image(agrees, mode, padding, align_corners):
+    def peer(x, grid):
+        return functional.grid_sample(x, grid, mode, padding, align_corners)
+
+    grid = normal(2, 3, 4, 2) * np.float32([0.5, 1.5, 9])[:, None, None]
+    attributes = {"mode": mode, "padding_mode": padding, "align_corners": int(align_corners)}
+    agrees("GridSample", peer, [normal(2, 2, 3, 5), grid], 1e-4, 1e-4, 16, **attributes)
+
+
+@pytest.mark.parametrize("mode", ["linear", "cubic"])
+@pytest.mark.parametrize("size", [(1, 1), (3, 17)])
+def test_resizing_to_very_different_sizes(agrees, mode, size):
+    inputs = [normal(1, 2, 11, 2), None, None, [1, 2, *size]]
+    agrees("Resize", lambda x: functional.interpolate(x, size, mode=f"bi{mode}"), inputs, mode=mode)
+
+
+def test_resizing_keeps_an_infinity_from_outputs_that_do_not_read_it(one_node, device):
+    attributes = {"mode": "linear", "coordinate_transformation_mode": "align_corners"}
+    (y,) = one_node("Resize", [np.float32([1, 3, np.inf]), None, None, [5]], attributes).run(device)
+    assert y.tolist() == [1, 2, 3, np.inf, np.inf]
+
+
+def test_a_region_sends_its_gradient_to_the_first_maximum(agrees):
+    x = np.float32([[[[1, 1, 0, 2], [1, 0, 2, 2]]]])
+    node = [x, np.float32([[0, 0, 0, 3, 1]])]
+
+    def peer(x, rois):
+        return functional.max_pool2d(x, 2) + 0 * rois.sum()
+
+    agrees("MaxRoiPool", peer, node, pooled_shape=[1, 2])

@@ -1,11 +1,14 @@
 """Every differentiable op against finite differences of its own result in float64."""
 
+from dataclasses import replace
+
 import ml_dtypes
 import numpy as np
+import onnx
 import pytest
 from onnx import TensorProto
 
-from popart.plugin import Anchor, Plan, Session, registry
+from popart.plugin import Anchor, Plan, Session, TensorType, registry
 
 generator = np.random.default_rng(0)
 
@@ -39,6 +42,23 @@ def lstm(*extra, directions=1, layout=0, **attributes):
     return case("LSTM", *inputs, outputs=3, hidden_size=3, layout=layout, **attributes)
 
 
+def recurrent(op_type, gates, lengths=None, directions=1, **attributes):
+    w, r = real(directions, 3 * gates, 2) / 2, real(directions, 3 * gates, 3) / 2
+    inputs = real(3, 2, 2), w, r, real(directions, 6 * gates) / 2, lengths, real(directions, 2, 3)
+    return case(op_type, *inputs, outputs=2, hidden_size=3, **attributes)
+
+
+def update(op_type, *state, **attributes):
+    inputs = 0.25, 3, real(3), real(3), *state
+    domain = "ai.onnx.preview.training"
+    return case(op_type, *inputs, outputs=1 + len(state), domain=domain, **attributes)
+
+
+def resize(scales=None, sizes=None, roi=None, **attributes):
+    scales, roi = (None if x is None else np.float32(x) for x in (scales, roi))
+    return case("Resize", real(2, 4, 5), roi, scales, sizes, **attributes)
+
+
 def batch_norm(*shape, **options):
     inputs = real(3, 2, 4), real(*shape), real(*shape), real(*shape), positive(*shape)
     return case("BatchNormalization", *inputs, **options)
@@ -50,6 +70,8 @@ ANYWHERE = """Abs Neg Sign Floor Ceil Round Exp Expm1 Sin Cos Atan Sinh Cosh Asi
     GlobalAveragePool GlobalLpPool"""
 REDUCTIONS = "Sum Prod Max Min L1 L2 SumSquare Mean LogSumExp"
 LABELS = np.array([[0, 2], [1, 1], [2, 0], [1, 2]])
+BOXES = np.array([[0.3, 0.6, 3.4, 2.9], [-1.7, 1.2, 1.4, 5.3]])
+PLACES = [[1, 0, 1], [1, -1, 2]]
 WINDOW = {"kernel_shape": [3, 2], "strides": [2, 1], "pads": [1, 0, 1, 1], "dilations": [1, 2]}
 
 CASES = [
@@ -128,6 +150,94 @@ CASES = [
     lstm(np.int32([4, 2]), real(1, 9), direction="reverse", clip=1.5),
     lstm(input_forget=1, activations=["HardSigmoid", "Softsign", "Elu"]),
     case("LSTM", real(3, 2, 2), real(1, 8, 2), real(1, 8, 2), hidden_size=2),
+    recurrent("RNN", 1, directions=2, direction="bidirectional"),
+    recurrent("RNN", 1, np.int32([3, 1]), activations=["Softsign"], clip=1.2),
+    recurrent("GRU", 3, np.int32([2, 3]), direction="reverse"),
+    recurrent("GRU", 3, linear_before_reset=1),
+    *(resize([1, 2, 0.7], mode=mode) for mode in ("nearest", "linear", "cubic")),
+    resize(sizes=[2, 2, 3], mode="cubic", antialias=1, exclude_outside=1),
+    resize(
+        sizes=[2, 3, 4],
+        roi=[0, 0.2, -0.3, 1, 0.7, 1.1],
+        mode="linear",
+        coordinate_transformation_mode="tf_crop_and_resize",
+    ),
+    case("Resize", real(3, 4), np.float32([2, 0.6]), opset=10, mode="linear"),
+    case("Upsample", real(3, 2), np.float32([1, 2.5]), opset=9),
+    case("Upsample", real(1, 1, 3, 2), opset=6, height_scale=2.0, width_scale=1.5, mode="bilinear"),
+    *(
+        case("GridSample", real(2, 2, 3, 4), real(2, 2, 2, 2) * 0.7, mode=mode, padding_mode=edge)
+        for mode, edge in [("linear", "zeros"), ("cubic", "reflection"), ("nearest", "border")]
+    ),
+    case("GridSample", real(1, 2, 3, 3), real(1, 1, 3, 2), opset=16, padding_mode="border"),
+    case("AffineGrid", real(2, 2, 3), [2, 1, 3, 2]),
+    case("RoiAlign", real(2, 2, 4, 4), BOXES, [1, 0], output_height=2),
+    case("RoiAlign", real(2, 2, 4, 4), BOXES, [1, 1], opset=10, mode="max", sampling_ratio=2),
+    case("MaxRoiPool", real(2, 2, 4, 4), np.c_[[1.25, 0.25], BOXES], pooled_shape=[2, 2]),
+    case(
+        "DeformConv",
+        *(real(1, 2, 3, 3), real(2, 1, 2, 2), real(1, 8, 2, 2), real(2), real(1, 4, 2, 2)),
+        group=2,
+    ),
+    case("Col2Im", real(1, 8, 6), [3, 3], [2, 2], pads=[1, 0, 0, 0]),
+    case("MaxUnpool", real(1, 2, 2), [[[1, 2], [4, 7]]], kernel_shape=[2], strides=[2]),
+    *(case(name, real(1, 4, 2, 2), blocksize=2) for name in ("DepthToSpace", "SpaceToDepth")),
+    case("CenterCropPad", real(5, 2), [2, 5]),
+    case("ReverseSequence", real(3, 2, 2), [3, 2]),
+    case("GatherND", real(2, 3, 2), [[[1], [1]], [[0], [-1]]], batch_dims=1),
+    *(
+        case("ScatterElements", real(3, 3), PLACES, real(2, 3), reduction=reduction)
+        for reduction in ("add", "mul", "max", "min", "mean")
+    ),
+    case("ScatterElements", real(3, 3), [[2], [0]], real(2, 1), axis=1),
+    case("Scatter", real(3, 2), [[2, 0]], real(1, 2), opset=9),
+    case("ScatterND", real(3, 2, 2), [[2, 0], [0, -1]], real(2, 2)),
+    case("TensorScatter", real(2, 3, 2), real(2, 2, 2), [2, 0], mode="circular"),
+    *(case("OneHot", [1, -1, 7], 3, real(2), opset=opset) for opset in (9, 11)),
+    case("TopK", real(2, 5), [3]),
+    case("TopK", real(40), [35], largest=0),
+    *(case(name, real(2, 4), 1, exclusive=1, reverse=1) for name in ("CumSum", "CumProd")),
+    case("ArrayFeatureExtractor", real(2, 3), [2, 2, 0], domain="ai.onnx.ml"),
+    update("Adagrad", positive(3), norm_coefficient=0.1, decay_factor=0.5),
+    update("Adam", real(3), positive(3), norm_coefficient=0.1, norm_coefficient_post=0.2),
+    update("Momentum", real(3), alpha=0.9, beta=0.5, mode="nesterov", norm_coefficient=0.1),
+    case("Det", real(2, 3, 3)),
+    case("Einsum", real(2, 3, 3), real(3, 2), real(2), equation="bii,ij,j->jb"),
+    case("LRN", real(2, 5, 2), size=4, alpha=0.5),
+    case("MeanVarianceNormalization", real(2, 2, 2, 2)),
+    *(case("LpNormalization", real(2, 3), p=p) for p in (1, 2)),
+    case(
+        "Attention",
+        real(1, 3, 4),
+        real(1, 3, 2),
+        real(1, 3, 3),
+        q_num_heads=2,
+        kv_num_heads=1,
+        is_causal=1,
+    ),
+    case(
+        "Attention",
+        *(real(1, 2, 2, 2), real(1, 2, 2, 2), real(1, 2, 2, 2), real(2, 3)),
+        *(real(1, 2, 1, 2), real(1, 2, 1, 2)),
+        outputs=4,
+        softcap=2.0,
+    ),
+    case(
+        "RotaryEmbedding",
+        real(1, 2, 2, 6),
+        real(3, 2),
+        real(3, 2),
+        [[2, 0]],
+        rotary_embedding_dim=4,
+    ),
+    case("DFT", real(2, 5, 1), onesided=1),
+    case("DFT", real(1, 4, 2), 7, opset=17, inverse=1, onesided=1),
+    case("STFT", real(1, 9, 1), 2, real(4)),
+    case("DequantizeLinear", np.int8([[3, -7], [100, 0]]), positive(2), np.int8([1, -2])),
+    case("CausalConvWithState", real(1, 2, 4), real(2, 1, 3), real(2), real(1, 2, 2), outputs=2),
+    *(case(name, real(2, 3), real(2, 3)) for name in ("GeGLU", "SwiGLU")),
+    case("GroupedMatMul", real(3, 2), real(2, 2, 3), [[0], [1], [0]], real(2, 3)),
+    case("LogCumSumExp", real(2, 4), axis=1),
     *(
         graphcore(name, real(6))
         for name in ["Nop", "Gelu", "GeluErf", "Swish", "Expm1", "IdentityLoss"]
@@ -142,21 +252,50 @@ CASES = [
 # These make no float from a float, apart from Detach, whose gradient is not its derivative.
 WITHOUT_DERIVATIVE = """Equal Less Greater LessOrEqual GreaterOrEqual And Or Xor Not BitwiseAnd
     BitwiseOr BitwiseXor BitwiseNot BitShift IsNaN IsInf ArgMax ArgMin Shape Size ConstantOfShape
-    Range Detach"""
+    Range Detach EyeLike BitCast RandomNormal RandomNormalLike RandomUniform RandomUniformLike
+    Bernoulli Multinomial HannWindow HammingWindow BlackmanWindow MelWeightMatrix TfIdfVectorizer
+    DequantizePacked Binarizer LabelEncoder TreeEnsemble RegexFullMatch StringConcat"""
+# Their gradient is not their derivative either, and test_quantisation.py checks it.
+STRAIGHT_THROUGH = """QuantizeLinear DynamicQuantizeLinear QLinearConv QLinearMatMul ConvInteger
+    MatMulInteger"""
+# These are replaced by other nodes on import, and the gradients are those nodes'.
+BUILD_NODES = """If Loop Scan SequenceMap Gradient Compress Unique NonZero NonMaxSuppression
+    ImageDecoder StringNormalizer StringSplit Optional OptionalGetElement OptionalHasElement
+    SequenceAt SequenceConstruct SequenceEmpty SequenceErase SequenceInsert SequenceLength
+    SplitToSequence ConcatFromSequence"""
 
 
 def test_every_differentiable_op_has_a_case():
     checked = set()
     for each in CASES:
         op_type, _, _, opset, _, domain = each.values[0]
-        checked.add(registry.op(domain or "ai.onnx", op_type, opset))
-    ops = [op for domain in ("ai.onnx", "ai.graphcore") for op in registry.ops(domain).values()]
-    unchecked = {op.op_type for op in ops if op.differentiable and op not in checked}
-    assert unchecked == set(WITHOUT_DERIVATIVE.split())
+        checked.add(registry.find_op(domain or "ai.onnx", op_type, opset))
+    ops = [op for domain in registry.advertised("ops") for op in registry.ops(domain).values()]
+    ours = [op for op in ops if op.function.__module__.startswith("popart_ops")]
+    unchecked = {op.op_type for op in ours if op.differentiable and op not in checked}
+    assert unchecked == set(f"{WITHOUT_DERIVATIVE} {STRAIGHT_THROUGH} {BUILD_NODES}".split())
 
 
-def in_type(inputs, dtype):
-    return [x if x is None or x.dtype.kind in "iub" else x.astype(dtype) for x in inputs]
+def test_every_op_that_falls_back_on_its_function_has_a_case():
+    schemas = {each.name for each in onnx.defs.get_all_schemas() if not each.domain}
+    defined = {op_type for op_type, _ in registry.ops("ai.onnx")}
+    unchecked = schemas - defined - {each.values[0][0] for each in CASES}
+    # LinearAttention computes in float32, so test_extremes.py checks it against PyTorch.
+    assert unchecked == {"Constant", "Pack", "Unpack", "LinearAttention"}
+
+
+def is_varied(x):
+    """Cases give compile-time arguments in float32."""
+    return x is not None and x.dtype.kind not in "iub" and x.dtype != np.float32
+
+
+def nodes_in(one_node, arguments, *dtypes):
+    """The case in each type, with values that the one before it can hold."""
+    op_type, inputs, *details = arguments
+    fed = [i for i, x in enumerate(inputs) if is_varied(x)]
+    for dtype in dtypes:
+        inputs = [x.astype(dtype) if i in fed else x for i, x in enumerate(inputs)]
+        yield one_node(op_type, inputs, *details, fed=fed)
 
 
 def finite_differences(node, weights, step=1e-6):
@@ -180,9 +319,7 @@ def finite_differences(node, weights, step=1e-6):
 
 @pytest.mark.parametrize("arguments", CASES)
 def test_gradient(one_node, arguments):
-    op_type, inputs, *details = arguments
-    double = one_node(op_type, inputs, *details)
-    single = one_node(op_type, in_type(inputs, np.float32), *details)
+    double, single = nodes_in(one_node, arguments, float, np.float32)
     weights = [np.cos(np.arange(y.size) + 0.5).reshape(y.shape) for y in double.run()]
     expected = finite_differences(double, weights)
     for node, device, tolerance in ((double, "reference", 1e-6), (single, "cpu", 1e-4)):
@@ -194,9 +331,24 @@ def test_gradient(one_node, arguments):
 @pytest.mark.parametrize(("dtype", "unit"), [(np.float16, 2**-10), (ml_dtypes.bfloat16, 2**-7)])
 @pytest.mark.parametrize("arguments", CASES)
 def test_half_precision_is_right_to_its_last_place(one_node, arguments, dtype, unit):
-    op_type, inputs, *details = arguments
-    half = one_node(op_type, in_type(inputs, dtype), *details)
-    double = one_node(op_type, in_type(half.inputs, float), *details)
+    half, double = nodes_in(one_node, arguments, dtype, float)
     found, wanted = ([*node.run(), *node.gradients()] for node in (half, double))
     for ours, exact in zip(found, wanted, strict=True):
         np.testing.assert_allclose(ours.astype(float), exact, rtol=unit, atol=1e-5)
+
+
+def primitives_in(program):
+    for equation in program.equations:
+        yield equation.primitive.name
+        if "body" in equation.parameters:
+            yield from primitives_in(equation.parameters["body"])
+
+
+@pytest.mark.parametrize("arguments", CASES)
+def test_no_float_op_calls_the_host(one_node, arguments):
+    (node,) = nodes_in(one_node, arguments, np.float32)
+    plan = node.gradient_plan([1])
+    plan = replace(plan, anchors={**plan.anchors, **dict.fromkeys(node.results, Anchor())})
+    types = {name: TensorType.of(x) for name, x in node.feeds.items()}
+    program = Session(node.model, "reference").specialise(plan, types).step.program
+    assert "host_call" not in primitives_in(program)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
+from onnx import numpy_helper
 
 quickly = settings(max_examples=150, derandomize=True, deadline=None, database=None)
 
@@ -127,3 +128,102 @@ def test_lstm(one_node, device, direction, option):
     }.get(option, {})
     attributes |= {"hidden_size": 4, "direction": direction}
     assert_agrees(one_node("LSTM", inputs, attributes, opset=7, outputs=3), device)
+
+
+@pytest.mark.parametrize("direction", ["forward", "reverse", "bidirectional"])
+@pytest.mark.parametrize(
+    ("op_type", "attributes"),
+    [
+        ("RNN", {}),
+        ("RNN", {"clip": 0.6}),
+        ("GRU", {}),
+        ("GRU", {"linear_before_reset": 1}),
+        ("GRU", {"clip": 0.6}),
+    ],
+)
+def test_simpler_recurrences(one_node, device, direction, op_type, attributes):
+    count, width = 2 if direction == "bidirectional" else 1, 12 if op_type == "GRU" else 4
+    inputs = [real(5, 3, 2), real(count, width, 2), real(count, width, 4) / 2]
+    inputs += [real(count, 2 * width), np.int32([5, 1, 3]), real(count, 3, 4)]
+    attributes = {"hidden_size": 4, "direction": direction, **attributes}
+    assert_agrees(one_node(op_type, inputs, attributes, opset=7, outputs=2), device)
+
+
+@quickly
+@given(
+    st.tuples(st.integers(2, 9), st.integers(2, 9)),
+    st.tuples(*[st.sampled_from([0.5, 0.7, 0.75, 1.5, 2, 3])] * 2),
+    st.sampled_from(["nearest", "linear", "cubic"]),
+    st.sampled_from(["half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric"]),
+    st.sampled_from(["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]),
+    st.booleans(),
+)
+def test_resize(one_node, extents, scales, mode, transformation, rounding, by_size):
+    sizes = [int(n * scale) for n, scale in zip(extents, scales, strict=True)]
+    # ONNX Runtime copies an image whose size does not change, whatever the scales.
+    assume(sizes != list(extents))
+    wanted = [None, [1, 2, *sizes]] if by_size else [np.float32([1, 1, *scales])]
+    attributes = {"mode": mode, "coordinate_transformation_mode": transformation}
+    inputs = [real(1, 2, *extents), None, *wanted]
+    assert_agrees(one_node("Resize", inputs, attributes | {"nearest_mode": rounding}, fed=[0]))
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear"])
+@pytest.mark.parametrize(
+    ("op_type", "opset", "scales"), [("Upsample", 9, [1.5, 3]), ("Resize", 10, [0.6, 2.5])]
+)
+def test_early_resizing(one_node, device, op_type, opset, scales, mode):
+    inputs = [real(1, 2, 5, 4), np.float32([1, 1, *scales])]
+    assert_agrees(one_node(op_type, inputs, {"mode": mode}, opset, fed=[0]), device)
+
+
+BOXES = np.float32(
+    [[1, 2, 15, 9], [-6, -5, 4, 3], [12, 9, 30, 25], [3, 3, 3.5, 3.2], [40, 1, 45, 4]]
+)
+
+
+@pytest.mark.parametrize(
+    ("opset", "mode", "ratio"), [(10, "avg", 0), (16, "avg", 0), (16, "avg", 2), (10, "max", 0)]
+)
+def test_roi_align(one_node, device, opset, mode, ratio):
+    attributes = {"mode": mode, "sampling_ratio": ratio, "spatial_scale": 0.5}
+    attributes |= {"output_height": 2, "output_width": 3}
+    inputs = [real(2, 3, 7, 9), BOXES, [1, 0, 1, 0, 0]]
+    assert_agrees(one_node("RoiAlign", inputs, attributes, opset), device)
+
+
+def test_max_roi_pool(one_node, device):
+    inputs = [real(2, 3, 7, 9), np.float32(np.c_[[1, 0, 1, 0, 0], BOXES])]
+    attributes = {"pooled_shape": [2, 3], "spatial_scale": 0.5}
+    assert_agrees(one_node("MaxRoiPool", inputs, attributes), device)
+
+
+@pytest.mark.parametrize("aggregate", range(4))
+@pytest.mark.parametrize("transform", range(5))
+def test_tree_ensemble(one_node, device, aggregate, transform):
+    attributes = {
+        "aggregate_function": aggregate,
+        "post_transform": transform,
+        "n_targets": 2,
+        "tree_roots": [0, 2, 3],
+        "nodes_featureids": [0, 1, 1, 0],
+        "nodes_modes": numpy_helper.from_array(np.uint8([0, 3, 2, 1])),
+        "nodes_splits": numpy_helper.from_array(np.float32([0, 1, 1, -1])),
+        "nodes_missing_value_tracks_true": [1, 0, 0, 1],
+        "nodes_truenodeids": [1, 0, 3, 5],
+        "nodes_trueleafs": [0, 1, 1, 1],
+        "nodes_falsenodeids": [2, 1, 4, 6],
+        "nodes_falseleafs": [1, 1, 1, 1],
+        "leaf_targetids": [0, 0, 0, 0, 1, 1, 1],
+        "leaf_weights": numpy_helper.from_array(np.float32([0.1, 0.2, 0.3, 0.4, 0.05, 0.15, 0.35])),
+    }
+    x = np.float32([[0, 1], [-2, 3], [1, 0], [np.nan, np.nan], [-1, 1]])
+    node = one_node("TreeEnsemble", [x], attributes, domain="ai.onnx.ml")
+    # ONNX numbers softmax 1 and the logistic function 2. ONNX Runtime has them the other way.
+    attributes["post_transform"] = {1: 2, 2: 1}.get(transform, transform)
+    (expected,) = one_node(
+        "TreeEnsemble", [x], attributes, domain="ai.onnx.ml"
+    ).run_in_onnx_runtime()
+    # ONNX Runtime's probit is an approximation with three digits.
+    tolerance = 3e-3 if transform == 4 else 1e-5
+    np.testing.assert_allclose(node.run(device)[0], expected, tolerance, 1e-6)

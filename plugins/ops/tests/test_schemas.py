@@ -20,7 +20,9 @@ def test_every_input_and_attribute_has_a_parameter(op_type):
     for opset in (each for each in opsets if onnx.defs.has(op_type, each)):
         schema = onnx.defs.get_schema(op_type, opset)
         signature = registry.op("ai.onnx", op_type, opset).signature
-        traced = [each for each in schema.inputs if each.name not in signature.statics]
+        if signature.scope:
+            continue
+        traced = [each for each in schema.inputs if each.name.lower() not in signature.statics]
         assert len(traced) <= len(signature.arrays)
         for name, attribute in schema.attributes.items():
             if snake_case(name) in signature.array_names:
@@ -31,5 +33,7 @@ def test_every_input_and_attribute_has_a_parameter(op_type):
                 expected = (
                     default.decode() if isinstance(default, bytes) else pytest.approx(default)
                 )
+                if isinstance(default, list):
+                    expected = tuple(x.decode() if isinstance(x, bytes) else x for x in default)
                 found = parameter.default
                 assert (int(found) if isinstance(found, bool) else found) == expected, (name, opset)

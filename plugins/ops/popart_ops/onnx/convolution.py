@@ -1,11 +1,13 @@
-"""Convolution and its transpose."""
+"""Convolution, its transpose, and their relatives."""
 
 from collections.abc import Sequence
+from math import prod
 
-from popart.array import Array, convolve, convolve_transposed, pad
+from popart.array import Array, arange, contract, convolve, convolve_transposed, overlap_add, pad
 from popart.plugin import PopartError, Shape, op
-from popart.primitives import Convolution
-from popart_ops.common import per_channel
+from popart.primitives import Convolution, window_counts
+from popart_ops.common import at_least, on_axis, per_channel, ranked, shaped, widened
+from popart_ops.onnx.sampling import interpolate, linear_taps, zero_outside
 from popart_ops.onnx.windowing import per_axis, read_window
 
 
@@ -80,3 +82,68 @@ def conv_transpose(
         shape, weight.shape, window.strides, window.dilations, tuple(crops), group
     )
     return _biased(pad(convolve_transposed(x, weight, geometry), margins), bias)
+
+
+@op("DeformConv")
+def deformable_conv(
+    x: Array,
+    weight: Array,
+    offset: Array,
+    bias: Array | None = None,
+    mask: Array | None = None,
+    *,
+    dilations: Sequence[int] = (),
+    group: int = 1,
+    kernel_shape: Sequence[int] = (),
+    offset_group: int = 1,
+    pads: Sequence[int] = (),
+    strides: Sequence[int] = (),
+) -> Array:
+    window = read_window(x.shape, _kernel(weight, kernel_shape), strides, dilations, pads, "")
+    geometry = Convolution(
+        x.shape, weight.shape, window.strides, window.dilations, window.pads, group
+    )
+    (batch, channels), counts, rank = x.shape[:2], geometry.output[2:], x.ndim - 2
+    taps, places, planes = prod(window.sizes), prod(counts), batch * offset_group
+    if channels % at_least("offset_group", offset_group, 1):
+        raise PopartError(f"needs offset_group to divide {channels} channels, got {offset_group}")
+    offset = shaped("an offset", widened(offset), batch, offset_group * taps * rank, *counts)
+    offset = offset.reshape(planes, window.sizes, rank, counts).moveaxis(rank + 1, 0)
+    neighbours = []
+    for axis, moved in enumerate(offset):
+        tap = arange(window.sizes[axis], moved.dtype) * window.dilations[axis]
+        start = arange(counts[axis], moved.dtype) * window.strides[axis] - window.pads[axis][0]
+        regular = on_axis(tap, axis, 2 * rank) + on_axis(start, rank + axis, 2 * rank)
+        neighbours.append(zero_outside(linear_taps(regular + moved), x.shape[axis + 2]))
+    images = widened(x).reshape(planes, channels // offset_group, x.shape[2:])
+    samples = interpolate(images, neighbours)
+    if mask is not None:
+        mask = shaped("a mask", mask, batch, offset_group * taps, *counts)
+        samples = samples * mask.reshape(planes, 1, window.sizes, counts)
+    samples = samples.reshape(batch, group, channels // group, taps, places)
+    filters = weight.reshape(group, len(weight) // group, channels // group, taps)
+    y = contract(samples, "bgctp", filters, "gfct", "bgfp").reshape(geometry.output)
+    return _biased(y, bias).astype(x.dtype)
+
+
+@op("Col2Im")
+def columns_to_image(
+    x: Array,
+    *,
+    image_shape: Sequence[int],
+    block_shape: Sequence[int],
+    dilations: Sequence[int] = (),
+    pads: Sequence[int] = (),
+    strides: Sequence[int] = (),
+) -> Array:
+    window = read_window((1, 1, *image_shape), block_shape, strides, dilations, pads, "")
+    extents = tuple(size + sum(each) for size, each in zip(image_shape, window.pads, strict=True))
+    counts = window_counts(extents, window.sizes, window.strides, window.dilations)
+    batch, rows, _ = ranked("an input", x, 3).shape
+    taps = prod(window.sizes)
+    leading = batch, -(-rows // taps)
+    blocks = shaped("an input", x, batch, leading[1] * taps, prod(counts))
+    blocks = blocks.reshape(leading, taps, prod(counts)).moveaxis(2, 3)
+    blocks = blocks.reshape(leading, counts, window.sizes)
+    image = overlap_add(blocks, (*leading, *extents), window.strides, window.dilations)
+    return pad(image, [(-before, -after) for before, after in window.pads])

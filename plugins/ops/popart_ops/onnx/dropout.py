@@ -1,6 +1,5 @@
 """Dropout."""
 
-import zlib
 from collections.abc import Callable
 
 import numpy as np
@@ -9,6 +8,7 @@ from onnx import NodeProto
 from popart.array import Array, Random, full, where
 from popart.plugin import BOOL, Graph, NDArray, Plan, PopartError, op, transform
 from popart_ops.common import single
+from popart_ops.onnx.random import seeded
 
 
 @op("Dropout", since=10)
@@ -24,9 +24,7 @@ def dropout(
         return x, full(x.shape, True, BOOL)
     if not 0 < ratio < 1:
         raise PopartError(f"needs a ratio in [0, 1), got {ratio}")
-    if seed is not None:
-        random = Random(random.state, zlib.crc32(str(seed).encode()))
-    kept = random.bits(x.shape) >= int(ratio * 2**32)
+    kept = seeded(random, seed).bits(x.shape) >= int(ratio * 2**32)
     y = where(kept, x * (1 / (1 - ratio)), 0)
     if training_mode.is_always(True):
         return y, kept

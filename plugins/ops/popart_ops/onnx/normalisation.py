@@ -1,14 +1,24 @@
 """Normalisation layers, which differ mainly in the axes that they take statistics over."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from math import prod
 
 from onnx import NodeProto
 
-from popart.array import Array, broadcast_shapes, sqrt
+from popart.array import Array, broadcast_shapes, pad, sqrt, where, windows
 from popart.plugin import NDArray, PopartError, Shape, op
-from popart_ops.common import channel_count, element_type, fitting, inner_op, per_channel, shaped
+from popart_ops.common import (
+    at_least,
+    channel_count,
+    element_type,
+    fitting,
+    inner_op,
+    per_channel,
+    shaped,
+)
 from popart_ops.onnx.pooling import spatial_axes
+from popart_ops.onnx.reductions import norm
 
 
 def _moments(x: Array, axes: Shape) -> tuple[Array, Array]:
@@ -186,3 +196,29 @@ def group_norm(
     )
     y = _normalise(grouped, scale, bias, axes=spatial_axes(grouped), epsilon=epsilon)
     return y.reshape(x.shape)
+
+
+@op("MeanVarianceNormalization")
+def mean_variance_norm(
+    x: Array, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9
+) -> Array:
+    chosen = x.axes(axes or None)
+    centred = x - x.mean(chosen, keepdims=True)
+    count = max(prod(x.shape[axis] for axis in chosen), 1)
+    return centred / (norm(centred, axes=chosen, order=2) / math.sqrt(count) + epsilon)
+
+
+@op("LpNormalization")
+def lp_norm(x: Array, *, axis: int = -1, p: int = 2) -> Array:
+    length = norm(x, axes=x.axes(axis), order=at_least("p", p, 1))
+    return where(length == 0, 0, x / length)
+
+
+@op("LRN")
+def local_response_norm(
+    x: Array, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Array:
+    channel_count(x)
+    squares = pad((x * x).moveaxis(1, -1), [((at_least("size", size, 1) - 1) // 2, size // 2)])
+    nearby = windows(squares, (size,), (1,), (1,)).sum(-1).moveaxis(-1, 1)
+    return x * (bias + alpha / size * nearby) ** -beta

@@ -6,9 +6,20 @@ from math import prod
 
 import numpy as np
 
-from popart.array import Array, arange, asarray, overlap_add, pad, where, windows
-from popart.plugin import INT32, INT64, Output, Shape, extremes, op
-from popart_ops.common import channel_count, inner_op
+from popart.array import (
+    Array,
+    arange,
+    asarray,
+    check,
+    overlap_add,
+    pad,
+    put_along_axis,
+    where,
+    windows,
+    zeros,
+)
+from popart.plugin import INT32, INT64, Output, PopartError, Shape, extremes, op
+from popart_ops.common import channel_count, inner_op, shaped
 from popart_ops.onnx.reductions import norm
 from popart_ops.onnx.windowing import Pads, Window, read_window
 
@@ -104,6 +115,28 @@ def max_pool(
         place = where(numbers == place, by_column, absent).min(pool.axes, keepdims=True)
     planes = arange(prod(x.shape[:2])).reshape(x.shape[:2], [1] * len(pool.axes))
     return y, planes * area + place.reshape(y.shape)
+
+
+@op("MaxUnpool")
+def max_unpool(
+    x: Array,
+    indices: Array,
+    *,
+    kernel_shape: Sequence[int],
+    output_shape: Sequence[int] = (),
+    pads: Sequence[int] = (),
+    strides: Sequence[int] = (),
+) -> Array:
+    window = read_window(x.shape, kernel_shape, strides, (), pads, "NOTSET")
+    extents = zip(x.shape[2:], window.strides, window.sizes, window.pads, strict=True)
+    reached = [(count - 1) * stride + size - sum(pad) for count, stride, size, pad in extents]
+    shape = tuple(output_shape or (*x.shape[:2], *reached))
+    if len(shape) != x.ndim or min(shape) < 0:
+        raise PopartError(f"needs an output with the rank of {x.type}, got {list(shape)}")
+    places = shaped("indices", indices, *x.shape).reshape(x.size)
+    check(places >= 0, places, "needs indices that are not negative")
+    flat = put_along_axis(zeros([prod(shape)], x.dtype), places, x.reshape(x.size), 0)
+    return flat.reshape(shape)
 
 
 @op("AveragePool")

@@ -1,124 +1,63 @@
-"""Long short-term memory. Gates are in ONNX's order: input, output, forget, candidate."""
+"""LSTM, GRU and the plain recurrent layer."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 
-from popart.array import (
-    Array,
-    arange,
-    asarray,
-    check,
-    concatenate,
-    contract,
-    logistic,
-    loop,
-    split,
-    stack,
-    tanh,
-    where,
-    zeros,
-)
-from popart.plugin import INT32, AnyOp, PopartError, op
-from popart_ops.common import inner_op, one_of, shaped
-from popart_ops.onnx import activations as functions
-
-Activation = Callable[[Array], Array]
-Step = tuple[list[Array], list[Array]]
+from popart.array import Array, concatenate, contract, logistic, loop, split, tanh
+from popart.plugin import op
+from popart_ops.common import inner_op, shaped
+from popart_ops.onnx.recurrence import Activation, Layer, Step, recur
 
 
-def _affine(x: Array, *, alpha: float = 1.0, beta: float = 0.0) -> Array:
-    return alpha * x + beta
+def _from_inputs(x: Array, w: Array) -> Array:
+    return contract(x, "tbi", w, "gi", "tbg")
 
 
-def _scaled_tanh(x: Array, *, alpha: float = 1.0, beta: float = 1.0) -> Array:
-    return alpha * tanh(beta * x)
-
-
-_ACTIVATIONS: dict[str, AnyOp] = {
-    each.op_type.lower(): each
-    for each in (
-        functions.relu,
-        functions.tanh,
-        functions.sigmoid,
-        functions.leaky_relu,
-        functions.thresholded_relu,
-        functions.hard_sigmoid,
-        functions.elu,
-        functions.softsign,
-        functions.softplus,
-        inner_op("Affine")(_affine),
-        inner_op("ScaledTanh")(_scaled_tanh),
-    )
-}
-_USUAL_ACTIVATIONS = ["sigmoid", "tanh", "tanh"]
-
-
-def _activations(
-    names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]
-) -> list[Activation]:
-    """Each function takes the next alpha and beta, if it has such a parameter."""
-    remaining = {"alpha": list(alphas), "beta": list(betas)}
-    bound: list[Activation] = []
-    for name in names:
-        function = _ACTIVATIONS[one_of("an activation", name, _ACTIVATIONS)]
-        taken = {key: remaining[key].pop(0) for key in function.signature.statics if remaining[key]}
-        bound.append(partial(function, **taken))
-    return bound
+def _from_hidden(h: Array, r: Array) -> Array:
+    return contract(h, "bh", r, "gh", "bg")
 
 
 @dataclass(frozen=True, eq=False)
 class _Cell:
+    """An LSTM's gates are in ONNX's order: input, output, forget, candidate."""
+
     gate: Activation = logistic
     candidate: Activation = tanh
     squash: Activation = tanh
     peepholes: Array | None = None
-    limit: float | None = None
     coupled: bool = False
 
     def __call__(self, sums: Array, c: Array) -> list[Array]:
         """The next hidden and cell states, then the four gates and the squashed cell state."""
 
-        def limited(x: Array) -> Array:
-            if self.limit is None:
-                return x
-            return functions.clip(x, asarray(-self.limit, x.dtype), asarray(self.limit, x.dtype))
-
         def gate(index: int, state: Array) -> Array:
             peeped = 0 if self.peepholes is None else split(self.peepholes, 3)[index] * state
-            return self.gate(limited(parts[index] + peeped))
+            return self.gate(parts[index] + peeped)
 
         parts = split(sums, 4, axis=1)
-        admit, candidate = gate(0, c), self.candidate(limited(parts[3]))
+        admit, candidate = gate(0, c), self.candidate(parts[3])
         retain = 1 - admit if self.coupled else gate(2, c)
         c = retain * c + admit * candidate
         emit, squashed = gate(1, c), self.squash(c)
         return [emit * squashed, c, admit, emit, retain, candidate, squashed]
 
 
-def _unroll(
-    cell: _Cell, operands: Sequence[Array], reverse: bool, lengths: Array | None = None
-) -> Step:
+def _unroll(operands: Sequence[Array], reverse: bool) -> Step:
     """The last states, and stacks of: the output, the states before each step, and the gates."""
     x, w, r, bias, *initial = operands
 
     def step(states: list[Array], items: list[Array]) -> Step:
-        h, c, *gates = cell(items[0] + contract(states[0], "bh", r, "gh", "bg"), states[1])
-        if lengths is None:
-            return [h, c], [h, *states, *gates]
-        running = (items[1] < lengths)[:, None]
-        return [where(running, h, states[0]), where(running, c, states[1])], [where(running, h, 0)]
+        h, c, *gates = _Cell()(items[0] + _from_hidden(states[0], r), states[1])
+        return [h, c], [h, *states, *gates]
 
-    projected = contract(x, "tbi", w, "gi", "tbg") + bias
-    times = [] if lengths is None else [arange(len(x), INT32)]
-    return loop(step, initial, [projected, *times], reverse=reverse)
+    return loop(step, initial, [_from_inputs(x, w) + bias], reverse=reverse)
 
 
 @inner_op("UsualLSTM")
 def _usual_layer(
     x: Array, w: Array, r: Array, bias: Array, h: Array, c: Array, *, reverse: bool
 ) -> list[Array]:
-    last, stacks = _unroll(_Cell(), [x, w, r, bias, h, c], reverse)
+    last, stacks = _unroll([x, w, r, bias, h, c], reverse)
     return [stacks[0], *last]
 
 
@@ -137,7 +76,7 @@ def _usual_layer_grad(
     reverse: bool,
 ) -> list[Array]:
     """Only the recurrence is in the loop; the weights' gradients are one product each."""
-    _, (_, hidden, *saved) = _unroll(_Cell(), [x, w, r, bias, h, c], reverse)
+    _, (_, hidden, *saved) = _unroll([x, w, r, bias, h, c], reverse)
 
     def step(carried: list[Array], items: list[Array]) -> Step:
         before, admit, emit, retain, candidate, squashed, *incoming = items
@@ -163,9 +102,6 @@ def _usual_layer_grad(
     ]
 
 
-_DIRECTIONS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
-
-
 # Until opset 7, `output_sequence` said what the presence of the first output says.
 @op("LSTM")
 def lstm(
@@ -187,49 +123,122 @@ def lstm(
     input_forget: bool = False,
     layout: bool = False,
     output_sequence: bool = False,
-) -> tuple[Array, Array, Array]:
-    passes = _DIRECTIONS[one_of("direction", direction, _DIRECTIONS)]
-    if x.ndim != 3 or r.ndim != 3:
-        raise PopartError(f"needs X and R of rank 3, got {x.type} and {r.type}")
-    x = x.transpose(1, 0, 2) if layout else x
-    (steps, batch, features), count, size = x.shape, len(passes), hidden_size or r.shape[2]
-    w, r = shaped("W", w, count, 4 * size, features), shaped("R", r, count, 4 * size, size)
-    b = zeros((count, 8 * size), x.dtype) if b is None else shaped("B", b, count, 8 * size)
+) -> list[Array]:
+    def run(layer: Layer) -> list[Array]:
+        bias = layer.input_bias + layer.hidden_bias
+        if layer.is_usual and p is None and not input_forget:
+            operands = layer.x, layer.w, layer.r, bias, layer.states[0], layer.states[1]
+            return _usual_layer(*operands, reverse=layer.reverse)
+        size = layer.r.shape[1]
+        peepholes = None if p is None else shaped("P", p, len(w), 3 * size)[layer.index]
+        gate, candidate, _ = layer.clipped
+        cell = _Cell(gate, candidate, layer.activations[2], peepholes, input_forget)
+        return layer.unroll(
+            lambda sums, states: cell(sums + _from_hidden(states[0], layer.r), states[1])[:2],
+            _from_inputs(layer.x, layer.w) + bias,
+        )
 
-    def state(name: str, given: Array | None) -> Array:
-        if given is None:
-            return zeros((count, batch, size), x.dtype)
-        if layout:
-            return shaped(name, given, batch, count, size).transpose(1, 0, 2)
-        return shaped(name, given, count, batch, size)
-
-    h, c = state("initial_h", initial_h), state("initial_c", initial_c)
-    lengths = _lengths(sequence_lens, steps, batch)
-    names = [name.lower() for name in activations] or _USUAL_ACTIVATIONS * count
-    if len(names) != 3 * count:
-        raise PopartError(f"needs 3 activations for each direction, got {list(activations)}")
-    bound = _activations(names, activation_alpha, activation_beta)
-    plain = p is None and clip is None and lengths is None and not input_forget
-    results = []
-    for i, reverse in enumerate(passes):
-        operands = x, w[i], r[i], b[i, : 4 * size] + b[i, 4 * size :], h[i], c[i]
-        if plain and names[3 * i : 3 * i + 3] == _USUAL_ACTIVATIONS:
-            results.append(_usual_layer(*operands, reverse=reverse))
-        else:
-            peepholes = None if p is None else shaped("P", p, count, 3 * size)[i]
-            gate, candidate, squash = bound[3 * i : 3 * i + 3]
-            cell = _Cell(gate, candidate, squash, peepholes, clip, input_forget)
-            last, stacks = _unroll(cell, operands, reverse, lengths)
-            results.append([stacks[0], *last])
-    y, h, c = (stack(parts, axis=-3) for parts in zip(*results, strict=True))
-    if layout:
-        return y.transpose(2, 0, 1, 3), h.transpose(1, 0, 2), c.transpose(1, 0, 2)
-    return y, h, c
+    return recur(
+        run,
+        (x, w, r, b, sequence_lens),
+        {"initial_h": initial_h, "initial_c": initial_c},
+        (activations, activation_alpha, activation_beta),
+        gates=4,
+        usual=("sigmoid", "tanh", "tanh"),
+        clip=clip,
+        direction=direction,
+        hidden_size=hidden_size,
+        layout=layout,
+    )
 
 
-def _lengths(given: Array | None, steps: int, batch: int) -> Array | None:
-    """The sequences' lengths, unless all are known to be whole."""
-    if given is None or shaped("sequence_lens", given, batch).is_always(steps):
-        return None
-    check((given >= 0) & (given <= steps), given, f"needs sequence_lens in [0, {steps}]")
-    return given
+@op("GRU")
+def gru(
+    x: Array,
+    w: Array,
+    r: Array,
+    b: Array | None = None,
+    sequence_lens: Array | None = None,
+    initial_h: Array | None = None,
+    *,
+    activations: Sequence[str] = (),
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+    clip: float | None = None,
+    direction: str = "forward",
+    hidden_size: int | None = None,
+    linear_before_reset: bool = False,
+    layout: bool = False,
+    output_sequence: bool = False,
+) -> list[Array]:
+    def run(layer: Layer) -> list[Array]:
+        (gate, activate), size = layer.clipped, layer.r.shape[1]
+
+        def cell(inputs: Array, states: list[Array]) -> list[Array]:
+            (h,), given = states, split(inputs, 3, axis=1)
+            if linear_before_reset:
+                hidden = split(_from_hidden(h, layer.r) + layer.hidden_bias, 3, axis=1)
+                recalled = gate(given[1] + hidden[1]) * hidden[2]
+            else:
+                sums = _from_hidden(h, layer.r[: 2 * size]) + layer.hidden_bias[: 2 * size]
+                hidden = split(sums, 2, axis=1)
+                recalled = _from_hidden(gate(given[1] + hidden[1]) * h, layer.r[2 * size :])
+                recalled = recalled + layer.hidden_bias[2 * size :]
+            update, candidate = gate(given[0] + hidden[0]), activate(given[2] + recalled)
+            return [candidate + update * (h - candidate)]
+
+        return layer.unroll(cell, _from_inputs(layer.x, layer.w) + layer.input_bias)
+
+    return recur(
+        run,
+        (x, w, r, b, sequence_lens),
+        {"initial_h": initial_h},
+        (activations, activation_alpha, activation_beta),
+        gates=3,
+        usual=("sigmoid", "tanh"),
+        clip=clip,
+        direction=direction,
+        hidden_size=hidden_size,
+        layout=layout,
+    )
+
+
+@op("RNN")
+def rnn(
+    x: Array,
+    w: Array,
+    r: Array,
+    b: Array | None = None,
+    sequence_lens: Array | None = None,
+    initial_h: Array | None = None,
+    *,
+    activations: Sequence[str] = ("Tanh", "Tanh"),
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+    clip: float | None = None,
+    direction: str = "forward",
+    hidden_size: int | None = None,
+    layout: bool = False,
+    output_sequence: bool = False,
+) -> list[Array]:
+    def run(layer: Layer) -> list[Array]:
+        return layer.unroll(
+            lambda sums, states: [layer.clipped[0](sums + _from_hidden(states[0], layer.r))],
+            _from_inputs(layer.x, layer.w) + (layer.input_bias + layer.hidden_bias),
+        )
+
+    # ONNX's default names two functions, whatever the direction.
+    if direction != "bidirectional" and len(activations) == 2:
+        activations = activations[:1]
+    return recur(
+        run,
+        (x, w, r, b, sequence_lens),
+        {"initial_h": initial_h},
+        (activations, activation_alpha, activation_beta),
+        gates=1,
+        usual=("tanh",),
+        clip=clip,
+        direction=direction,
+        hidden_size=hidden_size,
+        layout=layout,
+    )

@@ -8,7 +8,7 @@ import numpy as np
 from popart import array
 from popart.array import Array, asarray, broadcast_shapes, concatenate, full, take, where
 from popart.plugin import BOOL, PopartError, op
-from popart_ops.common import one_of, single
+from popart_ops.common import at_least, one_of, ranked, single
 
 
 @op("Identity")
@@ -65,7 +65,7 @@ def split_up(
     return array.split(x, split, axis)
 
 
-def _listed_axes(x: Array, axes: Sequence[int] | None, count: int) -> list[int]:
+def listed_axes(x: Array, axes: Sequence[int] | None, count: int) -> list[int]:
     """`axes` in their given order, and by default the first `count`."""
     listed = range(count) if axes is None else axes
     x.axes(listed)
@@ -81,7 +81,7 @@ def strided_slice(
     axes: Sequence[int] | None = None,
     steps: Sequence[int] | None = None,
 ) -> Array:
-    axes = _listed_axes(x, axes or None, len(starts))
+    axes = listed_axes(x, axes or None, len(starts))
     steps = steps or [1] * len(starts)
     if not len(starts) == len(ends) == len(axes) == len(steps) or 0 in steps:
         raise PopartError(
@@ -105,7 +105,7 @@ def pad(
     mode: str = "constant",
     value: float = 0.0,
 ) -> Array:
-    axes = _listed_axes(x, axes, x.ndim)
+    axes = listed_axes(x, axes, x.ndim)
     if len(pads) != 2 * len(axes):
         raise PopartError(f"needs two pads for each of the axes {axes}, got {list(pads)}")
     given = {axis: (pads[i], pads[i + len(axes)]) for i, axis in enumerate(axes)}
@@ -143,3 +143,40 @@ def tile(x: Array, *, repeats: Sequence[int]) -> Array:
     pairs = list(zip(repeats, x.shape, strict=True))
     copies = x.expand_dims(range(0, 2 * x.ndim, 2)).broadcast_to(n for pair in pairs for n in pair)
     return copies.reshape(map(prod, pairs))
+
+
+@op("CenterCropPad")
+def centre_crop_pad(x: Array, *, shape: Sequence[int], axes: Sequence[int] | None = None) -> Array:
+    axes = listed_axes(x, axes, x.ndim)
+    if len(shape) != len(axes):
+        raise PopartError(f"needs a size for each of the axes {axes}, got {list(shape)}")
+    sizes = dict(zip(axes, shape, strict=True))
+    changes = [sizes.get(axis, size) - size for axis, size in enumerate(x.shape)]
+    return array.pad(x, [(int(change / 2), change - int(change / 2)) for change in changes])
+
+
+# How each mode orders the axes of [batch, channel, row, row in block, column, column in block].
+_DEPTH_ORDERS = {"DCR": (0, 3, 5, 1, 2, 4), "CRD": (0, 1, 3, 5, 2, 4)}
+
+
+@op("SpaceToDepth")
+def space_to_depth(x: Array, *, blocksize: int, mode: str = "DCR") -> Array:
+    batch, channels, height, width = ranked("an input", x, 4).shape
+    if height % at_least("blocksize", blocksize, 1) or width % blocksize:
+        raise PopartError(f"needs a height and width that {blocksize} divides, got {x.type}")
+    rows, columns = height // blocksize, width // blocksize
+    blocks = x.reshape(batch, channels, rows, blocksize, columns, blocksize)
+    moved = blocks.transpose(_DEPTH_ORDERS[one_of("mode", mode, _DEPTH_ORDERS)])
+    return moved.reshape(batch, channels * blocksize**2, rows, columns)
+
+
+@op("DepthToSpace")
+def depth_to_space(x: Array, *, blocksize: int, mode: str = "DCR") -> Array:
+    batch, depth, rows, columns = ranked("an input", x, 4).shape
+    channels, rest = divmod(depth, at_least("blocksize", blocksize, 1) ** 2)
+    if rest:
+        raise PopartError(f"needs channels that {blocksize**2} divides, got {x.type}")
+    order = _DEPTH_ORDERS[one_of("mode", mode, _DEPTH_ORDERS)]
+    sizes = batch, channels, rows, blocksize, columns, blocksize
+    blocks = x.reshape(sizes[axis] for axis in order).transpose(map(order.index, range(6)))
+    return blocks.reshape(batch, channels, rows * blocksize, columns * blocksize)

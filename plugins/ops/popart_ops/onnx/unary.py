@@ -1,4 +1,4 @@
-"""Elementwise functions of one tensor, and casts."""
+"""Elementwise functions of one tensor."""
 
 import math
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from collections.abc import Callable
 from popart import array
 from popart.array import Array, atan2, chain, cos, exp, expm1, log, log1p, sin, sqrt, where
 from popart.plugin import FLOAT64, AnyOp, is_float, op
-from popart_ops.common import computable, element_type
+from popart_ops.onnx.casts import computed
 
 
 def unary(op_type: str, function: Callable[[Array], Array], since: int = 1) -> AnyOp:
@@ -37,11 +37,7 @@ cosh = unary("Cosh", lambda x: 0.5 * (exp(x) + exp(-x)))
 atanh = unary("Atanh", lambda x: 0.5 * (log1p(x) - log1p(-x)))
 logical_not = unary("Not", lambda x: ~x)
 bitwise_not = unary("BitwiseNot", lambda x: ~x)
-is_nan = unary("IsNaN", lambda x: computed(x) != x)
-
-
-def computed(x: Array) -> Array:
-    return x.astype(computable(x.dtype))
+is_nan = unary("IsNaN", lambda x: computed(x) != computed(x))
 
 
 def in_floats(function: Callable[[Array], Array], x: Array) -> Array:
@@ -109,15 +105,5 @@ def acosh_grad(dy: Array, x: Array) -> Array:
 
 @op("IsInf")
 def is_inf(x: Array, *, detect_negative: bool = True, detect_positive: bool = True) -> Array:
-    return ((computed(x) == -math.inf) & detect_negative) | ((x == math.inf) & detect_positive)
-
-
-# `saturate` and `round_mode` concern only the 8-bit floats, which are refused.
-@op("Cast")
-def cast(x: Array, *, to: int | str, saturate: bool = True, round_mode: str = "up") -> Array:
-    return computed(x).astype(element_type(to))
-
-
-@op("CastLike")
-def cast_like(x: Array, target: Array, *, saturate: bool = True, round_mode: str = "up") -> Array:
-    return computed(x).astype(computable(target.dtype))
+    x = computed(x)
+    return ((x == -math.inf) & detect_negative) | ((x == math.inf) & detect_positive)
