@@ -1,0 +1,1 @@
+"""Times single ops beside PyTorch."""
