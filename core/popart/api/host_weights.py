@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from popart import feeds
+from popart import feeds, names
 from popart.api.buffers import check_destination, check_shape, deliver
 from popart.errors import PopartError, PopartWarning, quoted
 from popart.ir.graph import Graph
@@ -24,6 +24,12 @@ class HostWeights:
         self.state_names = [name for name, each in variables.items() if each.owner]
         saved = {x: session.saved_state[x] for x in self.state_names if x in session.saved_state}
         session.write(saved)
+        # So that dropout goes on where it stopped. It moves with a model, but not with weights.
+        draws = session.optimizer is not None and names.RANDOM_SEED in graph.variables
+        self.random_state = [names.RANDOM_SEED] if draws else []
+        session.write(
+            {x: session.saved_state[x] for x in self.random_state if x in session.saved_state}
+        )
         self._transferred = {name: each.initial for name, each in variables.items()} | saved
         self._optimizer = session.optimizer
         self._changing = {name for name, each in variables.items() if each.updated}
@@ -80,6 +86,8 @@ class HostWeights:
         def matters(name: str, data: NDArray) -> bool:
             if name in self._transferred:
                 return True
+            if name == names.RANDOM_SEED:
+                return name in self.random_state
             if name in own:  # It is compiled in, so writing it is an error unless it is the same.
                 return own[name].shape != data.shape or own[name].tobytes() != data.tobytes()
             return not ignore_unknown

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
+from numbers import Integral
 
 from popart.api.enums import (
     Instrumentation,
@@ -215,7 +216,7 @@ _SWITCHES = {
 
 def _check(options: SessionOptions, training: bool) -> None:
     for count, switch in _SWITCHES.items():
-        if (value := getattr(options, count)) < 1 or value % 1:
+        if not isinstance(value := getattr(options, count), Integral) or int(value) < 1:
             raise PopartError(f"{count} must be a whole number of at least 1, got {value!r}")
         if value != 1 and not getattr(options, switch):
             raise PopartError(f"{count} is {value}, which needs {switch} to be set too")

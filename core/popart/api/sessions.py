@@ -241,7 +241,8 @@ class _Session:
         self._compiled.plan.ranks.on_first(partial(self._save, filename))
 
     def _save(self, filename: str | os.PathLike[str]) -> None:
-        saved = [] if self._options.disableOptimizerStateTensorStreams else self._host.state_names
+        state = [*self._host.state_names, *self._host.random_state]
+        saved = [] if self._options.disableOptimizerStateTensorStreams else state
         model = with_state(self._session.model, {name: self._session.read(name) for name in saved})
         save_model(model, self._session.weights(), filename)
 

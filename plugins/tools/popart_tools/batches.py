@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from popart.plugin import NDArray, OnnxModel, PopartError, as_array, convert, is_float
+from popart.plugin import NDArray, OnnxModel, PopartError, TensorType, as_array, convert, is_float
 
 Batch: TypeAlias = Mapping[str, Any]
 Data: TypeAlias = Batch | Iterable[Batch]
@@ -46,6 +46,11 @@ def count_examples(arrays: Mapping[str, NDArray]) -> int:
     return next(iter(lengths.values()))
 
 
+def leading_size(inputs: Iterable[str], batch: Mapping[str, NDArray]) -> int:
+    """How many examples a batch has, going by the first of the model's inputs that has an axis."""
+    return next((len(batch[x]) for x in inputs if x in batch and batch[x].ndim), 1)
+
+
 def take_rows(arrays: Mapping[str, NDArray], rows: NDArray) -> dict[str, NDArray]:
     taken = dict(arrays)
     for name, array in arrays.items():
@@ -59,6 +64,13 @@ def fixed_batch_size(model: OnnxModel) -> int | None:
     sizes = {declared.shape[0] for declared in model.inputs.values() if declared.shape}
     size = sizes.pop() if len(sizes) == 1 else None
     return size if isinstance(size, int) else None
+
+
+def smallest_types(model: OnnxModel) -> dict[str, TensorType]:
+    return {
+        name: TensorType(tuple(n if isinstance(n, int) else 1 for n in shape or ()), dtype)
+        for name, (shape, dtype) in model.inputs.items()
+    }
 
 
 class Batches:
@@ -151,7 +163,6 @@ class Batches:
     def _read(self) -> Iterator[tuple[dict[str, NDArray], int]]:
         batch = None
         for batch in map(as_batch, self._iterable):
-            lengths = (len(batch[x]) for x in self._inputs if x in batch and batch[x].ndim)
-            yield batch, next(lengths, 1)
+            yield batch, leading_size(self._inputs, batch)
         if batch is None:
             raise PopartError("needs at least one batch, got none")

@@ -43,6 +43,12 @@ class Checkpoint:
     """Those of a batch that was trained on. The optimizer's state is laid out from them."""
     state: dict[str, NDArray]
 
+    def require(self, model: OnnxModel, optimizer: str) -> None:
+        if self.model != fingerprint(model):
+            raise PopartError("it belongs to another model, with other ops or weights")
+        if self.optimizer != optimizer:
+            raise PopartError(f"needs the optimizer {optimizer!r}, got {self.optimizer!r}")
+
     def save(self, path: str | os.PathLike[str]) -> None:
         types = (self.batch_types or {}).items()
         header = {

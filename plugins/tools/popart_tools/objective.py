@@ -70,11 +70,11 @@ class Objective(ABC):
     def add_for_part(self, graph: Graph, rows: int | None) -> None:
         """Add the `LOSS` of a micro-batch, and its `SHARE` in the mean over all of them.
 
-        The new input `EXAMPLES` says how many rows are not filler: all, `rows` or none.
+        The input `EXAMPLES` says how many rows are not filler: all, `rows` or none.
         """
         loss = self.add(graph)
         short = self.add(graph, rows) if rows and self.can_skip_rows else None
-        examples = graph.add_input(EXAMPLES, TensorType((), INT32))
+        examples = graph.inputs.get(EXAMPLES) or graph.add_input(EXAMPLES, TensorType((), INT32))
         if short and rows:
             inputs = [examples, short, loss]
             graph.swap_names(
@@ -192,12 +192,13 @@ class _FunctionObjective(Objective):
         return batch
 
     def add(self, graph: Graph, rows: int | None = None) -> Value:
-        values: list[Value] = [*map(graph.tensor, self.outputs), *graph.inputs.values()]
+        inputs = [name for name in graph.inputs if name != EXAMPLES]
+        values = [graph.tensor(name) for name in (*self.outputs, *inputs)]
 
         def traced(*arrays: Array) -> Array:
             real = iter(x[:rows] if x.ndim else x for x in arrays)
             outputs = {name: next(real) for name in self.outputs}
-            batch = {name.removesuffix(_APART): next(real) for name in graph.inputs}
+            batch = {name.removesuffix(_APART): next(real) for name in inputs}
             return _finished(self.function(outputs, batch))
 
         return graph.apply("Loss", traced, values, outputs=[LOSS])

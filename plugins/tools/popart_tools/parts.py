@@ -27,6 +27,7 @@ from popart_tools.batches import (
     as_batch,
     count_examples,
     fixed_batch_size,
+    leading_size,
     take_rows,
 )
 from popart_tools.objective import EXAMPLES, Objective
@@ -69,11 +70,16 @@ class Splitter:
         examples = {name: np.broadcast_to(np.zeros((), x.dtype), x.shape) for name, x in types}
         declared = self._session.model.inputs
         checked = input_types(declared, examples, self._objective.extra(examples))
-        return self._session.specialise(self._plan_for(rows), checked)
+        compiled = self._session.specialise(self._plan_for(rows), checked)
+        if compiled.refusal:
+            raise PopartError("micro-batches need fixed shapes, but the model's depend on its data")
+        return compiled
 
     def step(self, batch: Batch, rows: int | None) -> float:
         """Update the weights, and return the mean loss. After `rows` examples comes filler."""
         arrays = as_batch(self._objective.feeds(batch)[0])
+        if self._count == 1:
+            return self._step_whole(arrays, rows)
         length = count_examples(arrays)
         size = self._fixed or -(-length // self._count)
         if length > size * self._count:
@@ -97,3 +103,9 @@ class Splitter:
         loss = np.empty(*compiled.anchor_types[MEAN_LOSS])
         compiled.run(inputs, [loss])
         return float(loss.flat[0])
+
+    def _step_whole(self, arrays: dict[str, NDArray], rows: int | None) -> float:
+        count = leading_size(self._session.model.inputs, arrays) if rows is None else rows
+        extra = [*self._objective.extra(arrays), EXAMPLES]
+        fed = arrays | {EXAMPLES: np.array(count, np.int32)}
+        return float(self._session.run(self._plan_for(rows or None), fed, extra)[MEAN_LOSS])

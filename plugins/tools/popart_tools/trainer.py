@@ -38,6 +38,7 @@ from popart_tools.batches import (
     Data,
     as_batch,
     fixed_batch_size,
+    smallest_types,
     take_rows,
     whole_number,
 )
@@ -221,7 +222,7 @@ class Trainer:
             self._objective.add(graph)
         else:
             with blame("cannot tell what trains without a batch"):
-                graph = self._session.import_graph(_smallest_types(self._model))
+                graph = self._session.import_graph(smallest_types(self._model))
                 self._objective.add_stand_in(graph)
         return self._selector.select(graph, graph.tensor(LOSS))[0]
 
@@ -398,10 +399,7 @@ class Trainer:
         """Go on from a checkpoint, at this trainer's learning rate. An error changes nothing."""
         with blame(f"checkpoint {os.fspath(path)!r}"):
             checkpoint = Checkpoint.load(path)
-            if checkpoint.model != fingerprint(self._model):
-                raise PopartError("it belongs to another model, with other ops or weights")
-            if checkpoint.optimizer != (needed := self._optimizer.rule.name):
-                raise PopartError(f"needs the optimizer {needed!r}, got {checkpoint.optimizer!r}")
+            checkpoint.require(self._model, self._optimizer.rule.name)
             # Loaded into a new session, which takes over only once all has gone well.
             session, before = self._new_session(), self._batch_types
             session.update_optimizer(self._optimizer)
@@ -421,10 +419,3 @@ class Trainer:
         self._steps, self._seed = checkpoint.steps, checkpoint.seed
         self._position = self._loaded_position = checkpoint.position
         self._epochs, self._splitter = checkpoint.epochs, self._new_splitter()
-
-
-def _smallest_types(model: OnnxModel) -> dict[str, TensorType]:
-    return {
-        name: TensorType(tuple(n if isinstance(n, int) else 1 for n in shape or ()), dtype)
-        for name, (shape, dtype) in model.inputs.items()
-    }

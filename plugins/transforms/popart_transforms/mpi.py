@@ -12,25 +12,32 @@ import numpy as np
 
 from popart.plugin import ALONE, NDArray, PopartError, Ranks, registry
 
-# Where the launchers of MPICH, Intel MPI and Slurm, and of Open MPI, put the number of ranks.
-_SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")
 _LEAVING, _SUM, _GATHER, _BROADCAST, _ACTION = range(5)
+
+
+def _launched() -> int:
+    """How many ranks the launcher of MPICH, Intel MPI, Open MPI or Slurm says that there are."""
+    variables = ["PMI_SIZE", "OMPI_COMM_WORLD_SIZE"]
+    variables += ["SLURM_STEP_NUM_TASKS"] if "PMIX_RANK" in os.environ else []
+    return max(int(os.environ.get(name, 1)) for name in variables)
 
 
 @cache
 def ranks() -> Ranks:
     """The processes that `mpiexec` started along with this one, or else this one alone."""
-    if "PMIX_RANK" not in os.environ and all(
-        os.environ.get(x, "1") == "1" for x in _SIZE_VARIABLES
-    ):
+    if (count := _launched()) == 1:
         return ALONE
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
+        raise PopartError(f"{count} ranks need the extra 'open-popart[mpi]': {error}") from None
+    if (joined := MPI.COMM_WORLD.size) != count:
+        # Each would train alone, and write the same files.
         raise PopartError(
-            f"this is one of several MPI ranks, which needs the extra 'open-popart[mpi]': {error}"
-        ) from None
-    return MpiRanks(MPI) if MPI.COMM_WORLD.size > 1 else ALONE
+            f"{count} ranks were started, but MPI joined {joined}; "
+            "use the mpiexec of the MPI library that mpi4py loads"
+        )
+    return MpiRanks(MPI)
 
 
 class MpiRanks(Ranks):

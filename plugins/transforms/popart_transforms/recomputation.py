@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from itertools import accumulate
 from math import sqrt
-from statistics import median
+
+import numpy as np
 
 from popart.array import bind, trace_function
 from popart.plugin import Graph, Node, Plan, Value, is_float, transform
-from popart.primitives import BARRIER
+from popart.primitives import BARRIER, prune
 from popart_transforms.editing import backward_nodes, chosen
 
 _MARK = "__recompute_output_in_backward_pass"
@@ -23,6 +24,9 @@ def recomputation(graph: Graph, plan: Plan) -> None:
     if graph.loss is None:
         return
     nodes = [node for node in graph.nodes if not node.placement.per_update]
+    is_off = chosen(plan, "autoRecomputation") in (None, "NoRecompute")
+    if is_off and not any(_MARK in node.annotations for node in nodes):
+        return
     backward = backward_nodes(nodes)
     forward = [node for node in nodes if node not in backward]
     dropped = _choose(forward, backward, plan)
@@ -86,7 +90,7 @@ def _segments(forward: Sequence[Node], backward: set[Node]) -> list[int]:
             kept[index] += 0 if backward.isdisjoint(consumers) else value.type.nbytes
     crossing = list(accumulate(changes))  # What a cut after each node would have to keep.
     totals = list(accumulate(kept, initial=0))
-    budget = sqrt(totals[-1] * median(crossing))
+    budget = sqrt(totals[-1] * float(np.median(crossing)))
     numbers: list[int] = []
     while (start := len(numbers)) < len(forward):
         candidates: list[tuple[int, float, int]] = []
@@ -136,9 +140,10 @@ class _Recomputer:
         held = [x for x in varying if not self._is_weight(x)] or varying
         inputs = [self._held(x, user, after) if x in held else x for x in node.operands]
         # From the traced program, so that a random op draws the numbers that it drew before.
+        # Its checks have passed once, and no weight could be updated until they had again.
         twin = self._graph.add_program(
             node.op_type,
-            node.program,
+            prune(node.program, keep_checks=False),
             inputs,
             outputs=[f"{value.name}__re" for value in node.outputs],
             name=node.name,

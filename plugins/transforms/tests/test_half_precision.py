@@ -101,3 +101,24 @@ def test_bad_settings_are_refused(network, options):
     for settings in {"binEdgeLocation": 2.0}, {"updatePeriod": 0}, {"toTrackTensors": ["x"]}:
         with pytest.raises(popart.popart_exception, match=next(iter(settings))):
             network(2, dtype=np.float16).train(automatic(options, **settings))
+
+
+@pytest.mark.parametrize("resets", [False, True])
+def test_a_saved_session_resumes_with_the_same_bits(
+    network, start, options, data, tmp_path, resets
+):
+    chosen, path = automatic(options, 2, 2, updatePeriod=2), tmp_path / "saved.onnx"
+    chosen.enableStochasticRounding = True
+    model, batches = network(2, dropout=True, dtype=np.float16), data(6, 8)
+    settings = {"loss": model.loss, "optimizer": popart.Adam({}), "device": "reference"}
+    unbroken = start(model.builder, [], chosen, **settings)
+    for x in batches[:3]:
+        unbroken(x=x)
+    unbroken.session.modelToHost(path)
+    resumed = start(model.builder if resets else popart.Builder(path), [], chosen, **settings)
+    if resets:
+        resumed.session.resetHostWeights(path)
+        resumed.session.weightsFromHost()
+    for x in batches[3:]:
+        unbroken(x=x), resumed(x=x)
+    np.testing.assert_equal(resumed.read("tied", FACTOR), unbroken.read("tied", FACTOR))

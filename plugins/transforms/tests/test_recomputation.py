@@ -42,6 +42,20 @@ def test_modes_and_checkpoints(start, options, data, assert_close, mode, expecte
     assert_close(run.read(), plain.read())
 
 
+def test_a_recomputed_op_is_not_checked_again(start, options):
+    builder = popart.Builder()
+    table = builder.addInitializedInputTensor(np.ones((3, 2), np.float32))
+    rows = builder.aiOnnx.gather([table, builder.addInputTensor("INT32", [2], "x")])
+    loss = builder.aiGraphcore.l1loss([rows], 1.0)
+    run = start(builder, [], options(autoRecomputation=Recomputation.RecomputeAll), loss)
+    checks = [
+        sum(not x.outputs for x in node.program.equations) for node in run.ir.ops_of_type("Gather")
+    ]
+    assert checks == [1, 0]
+    with pytest.raises(popart.popart_exception, match="got 3"):
+        run(x=[0, 3])
+
+
 def test_automatic_recomputation_halves_the_memory_of_a_deep_network(network, options):
     sizes = []
     for mode in Recomputation.NoRecompute, Recomputation.Standard:
