@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 BUILD_FILES := $(wildcard pyproject.toml setup.py MANIFEST.in) $(shell find plugins -name '*.[ch]')
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-models lint bench
 # Two installations into one environment must not overlap.
 .NOTPARALLEL:
 
@@ -12,6 +12,9 @@ demo: .venv/installed-demo
 
 test: .venv/installed-test
 	$(BIN)/python -m pytest $(ARGS)
+
+test-models: .venv/installed-models
+	$(BIN)/python -m pytest tests_models $(ARGS)
 
 lint: .venv/installed-lint
 	$(BIN)/ruff check .

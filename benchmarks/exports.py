@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import tempfile
+import warnings
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
@@ -62,6 +63,13 @@ class Export(Workload):
         if self.label_each_token:
             return [each | {"labels": np.roll(each["x"], -1, 1).ravel()} for each in batches]
         return batches
+
+    def export(self) -> bytes:
+        example = torch.from_numpy(self.batches(1)[0]["x"])
+        with warnings.catch_warnings(action="ignore"):
+            exported = torch.onnx.export(self.build(), (example,), input_names=["x"], verbose=False)
+        assert exported is not None
+        return bytes(exported.model_proto.SerializeToString())
 
     def flops(self) -> int:
         model = self.build()

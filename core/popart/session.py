@@ -19,6 +19,7 @@ from onnx import TensorProto
 
 from popart import feeds, names
 from popart.array.random import random_state
+from popart.collection import collection_paused
 from popart.definitions.device import Device, Executable
 from popart.definitions.optimizer import Optimizer, Snapshot
 from popart.errors import PopartError, blame, not_found, quoted
@@ -66,7 +67,8 @@ class Specialisation:
             if self._executable is None:
                 if self.refusal:
                     raise PopartError(self.refusal)
-                self._executable = compile_step(self._device, self.step)
+                with collection_paused():
+                    self._executable = compile_step(self._device, self.step)
             return self._executable
 
     def run(self, inputs: Sequence[NDArray], anchors: Sequence[NDArray]) -> None:
@@ -166,7 +168,7 @@ class Session:
         refuses to run: only `run` has the data.
         The session adopts the optimizer of the first plan that has one; see `update_optimizer`.
         """
-        with self._lock:
+        with self._lock, collection_paused():
             graph, answers = self._import_whole(plan, input_types, None)
             specialisation = self._finish(graph, plan)
             if containers := sorted({*self._container_inputs, *specialisation.containers}):
@@ -223,7 +225,8 @@ class Session:
         with self._lock:
             compiled = self._specialisations.get(key)
             if compiled is None:
-                key, compiled = self._find(key, plan, arrays, extra)
+                with collection_paused():
+                    key, compiled = self._find(key, plan, arrays, extra)
             self._specialisations.move_to_end(key)
             ready = [feeds.convert(x, arrays[x], t.dtype) for x, t in compiled.input_types.items()]
             results = {name: np.empty(*each) for name, each in compiled.anchor_types.items()}

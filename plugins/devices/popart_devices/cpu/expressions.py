@@ -160,19 +160,17 @@ def apply(primitive: p.Primitive, *operands: Expression, dtype: DType | None = N
 def walk(roots: Iterable[Expression]) -> list[Expression]:
     """Every expression under `roots` once, operands first."""
     order: dict[Expression, None] = {}
-    stack = [(root, False) for root in roots][::-1]
-    while stack:
-        node, expanded = stack.pop()
-        if expanded or not node.operands:
-            order[node] = None
-        elif node not in order:
-            stack.append((node, True))
-            stack += [(operand, False) for operand in reversed(node.operands)]
+    for root in roots:
+        _visit(root, order)
     return list(order)
 
 
-def accesses(roots: Iterable[Expression]) -> list[Access]:
-    return [node.access for node in walk(roots) if node.access]
+def _visit(node: Expression, order: dict[Expression, None]) -> None:
+    # Lowering and merging both bound an expression's size, and so the depth of this.
+    for operand in node.operands:
+        if operand not in order:
+            _visit(operand, order)
+    order[node] = None
 
 
 def rewrite(

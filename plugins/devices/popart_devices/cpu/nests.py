@@ -54,7 +54,7 @@ class Nest:
     def reads(self) -> list[Access]:
         return [node.access for node in self.nodes if node.access]
 
-    @property
+    @cached_property
     def writes(self) -> list[Access]:
         return [store.access for store in self.stores]
 
@@ -116,6 +116,8 @@ class Nest:
 
     def remapped(self, sizes: Sequence[int], axes: AxisMap) -> Nest:
         """The same nest over other axes. The vector axis is the one that takes single steps."""
+        if tuple(sizes) == self.sizes and list(axes) == [(axis, 1) for axis in range(len(sizes))]:
+            return self
         roots = iter(remap(self.roots, axes))
         stores = [
             Store(store.access.remap(axes), next(roots), store.at and next(roots))
@@ -137,6 +139,8 @@ class Nest:
 
     def simplified(self) -> Nest:
         """With the axes in memory order, and merged wherever every access allows."""
+        if len(self.sizes) < 2 and 1 not in self.sizes:
+            return self
         touched = [*self.writes, *self.reads]
         guides = sorted(touched, key=lambda access: -sum(map(bool, access.strides)))
         order = memory_order(self.sizes, guides[0].strides)

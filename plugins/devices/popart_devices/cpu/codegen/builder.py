@@ -6,6 +6,7 @@ import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from itertools import count
 from typing import TypeAlias
 
@@ -20,6 +21,7 @@ def is_real(dtype: DType) -> bool:
     return dtype in (FLOAT32, FLOAT64)
 
 
+@cache
 def type_text(dtype: DType, lanes: int = 1) -> str:
     """Types without arithmetic of their own, such as float16, are carried as their bits."""
     names = {BOOL: "i1", FLOAT32: "float", FLOAT64: "double"}

@@ -100,7 +100,7 @@ class Block:
             self.add(Nest(sizes, (Store(turned, node),), vector))
             return load(turned)
 
-        return rewrite([tensor.expression], turn)[0]
+        return rewrite([tensor.expression], turn)[0] if len(tensor.sizes) > 1 else tensor.expression
 
     def store_plainly(self, tensor: Tensor, order: Sequence[int] | None = None) -> Tensor:
         """A copy that has one axis for each dimension, so that it can take any slice."""
