@@ -41,6 +41,7 @@ A model with an op that is not listed here is refused, with the op's name.
   in a `TopK` of more than 32 elements run in NumPy, between native calls.
 - Complex tensors are refused.
 - `DequantizePacked` refuses the formats that need a codebook: `gguf:iq1_*`, `iq2_*` and `iq3_*`.
+- `RoiAlign` refuses a bin that spans more than 1,024 pixels and more than four times the image.
 - `TopK` ranks NaN as infinity, and takes equal elements in the order of their indices.
 - Quantisation scales are not trained by default. A gradient follows a quantised tensor through
   quantised products and ops that only move elements, until `DequantizeLinear` or `Cast`.

@@ -219,7 +219,7 @@ def test_resizing_keeps_an_infinity_from_outputs_that_do_not_read_it(one_node, d
     assert y.tolist() == [1, 2, 3, np.inf, np.inf]
 
 
-def test_a_region_sends_its_gradient_to_the_first_maximum(agrees):
+def test_a_region_sends_its_gradient_to_the_first_maximum(agrees, one_node, device):
     x = np.float32([[[[1, 1, 0, 2], [1, 0, 2, 2]]]])
     node = [x, np.float32([[0, 0, 0, 3, 1]])]
 
@@ -227,3 +227,7 @@ def test_a_region_sends_its_gradient_to_the_first_maximum(agrees):
         return functional.max_pool2d(x, 2) + 0 * rois.sum()
 
     agrees("MaxRoiPool", peer, node, pooled_shape=[1, 2])
+    # One sample on the centre of each pixel.
+    aligned = {"mode": "max", "output_width": 2, "sampling_ratio": 2}
+    node = one_node("RoiAlign", [x, np.float32([[0, 0, 4, 2]]), [0]], aligned, fed=[0])
+    assert node.gradients(device=device)[0].tolist() == [[[[1, 0, 0, 1], [0, 0, 0, 0]]]]

@@ -1,6 +1,7 @@
 """Every differentiable op against finite differences of its own result in float64."""
 
 from dataclasses import replace
+from itertools import product
 
 import ml_dtypes
 import numpy as np
@@ -298,34 +299,74 @@ def nodes_in(one_node, arguments, *dtypes):
         yield one_node(op_type, inputs, *details, fed=fed)
 
 
-def finite_differences(node, weights, step=1e-6):
+def slopes(node, weights, step=1e-6):
+    """For each input, the finite differences to the left and to the right."""
     session, plan = Session(node.model, "reference"), Plan(dict.fromkeys(node.results, Anchor()))
 
-    def objective(name, index, change):
+    def results(changes):
+        session.set_random_seed(0)
+        return session.run(plan, node.feeds | changes).values()
+
+    def slope(name, index, change):
         moved = node.feeds[name].copy()
         moved[index] += change
-        session.set_random_seed(0)
-        results = session.run(plan, node.feeds | {name: moved}).values()
-        return sum((y * weight).sum() for y, weight in zip(results, weights, strict=True))
+        terms = zip(results({name: moved}), middle, weights, strict=True)
+        return sum(((new - old) * weight).sum() for new, old, weight in terms) / change
 
-    def slope(name, index):
-        return (objective(name, index, step) - objective(name, index, -step)) / (2 * step)
-
+    middle = results({})
     return [
-        np.reshape([slope(name, index) for index in np.ndindex(x.shape)], x.shape)
+        np.reshape(
+            [slope(name, i, h) for h in (-step, step) for i in np.ndindex(x.shape)], (2, *x.shape)
+        )
         for name, x in node.feeds.items()
     ]
+
+
+def weights_for(node):
+    return [np.cos(np.arange(y.size) + 0.5).reshape(y.shape) for y in node.run()]
 
 
 @pytest.mark.parametrize("arguments", CASES)
 def test_gradient(one_node, arguments):
     double, single = nodes_in(one_node, arguments, float, np.float32)
-    weights = [np.cos(np.arange(y.size) + 0.5).reshape(y.shape) for y in double.run()]
-    expected = finite_differences(double, weights)
+    weights = weights_for(double)
+    expected = [sides.mean(0) for sides in slopes(double, weights)]
     for node, device, tolerance in ((double, "reference", 1e-6), (single, "cpu", 1e-4)):
         for found, wanted in zip(node.gradients(weights, device), expected, strict=True):
             assert found.shape == wanted.shape
             np.testing.assert_allclose(found, wanted, rtol=tolerance, atol=tolerance / 10)
+
+
+CORNERS = {"ties": np.rint, "zeros": np.zeros_like, "large": lambda x: 30 * x}
+
+
+def at_corners():
+    for each, corner in product(CASES, CORNERS):
+        # These give a tie to its first element, which no slope shows. test_extremes.py has them.
+        op_type, _, attributes, *_ = each.values[0]
+        picks = op_type in ("MaxPool", "MaxRoiPool", "TopK") or attributes.get("mode") == "max"
+        if corner == "large" or not picks:
+            yield pytest.param(*each.values, corner, id=f"{each.id}-{corner}")
+
+
+@pytest.mark.parametrize(("arguments", "corner"), list(at_corners()))
+def test_at_a_corner_the_gradient_lies_between_the_slopes(one_node, arguments, corner):
+    op_type, inputs, *details = arguments
+    boxes = 1 if "Roi" in op_type else None
+    inputs = [
+        np.asarray(CORNERS[corner](x)) if is_varied(x) and i != boxes else x
+        for i, x in enumerate(inputs)
+    ]
+    (node,) = nodes_in(one_node, (op_type, inputs, *details), float)
+    weights = weights_for(node)
+    with np.errstate(all="ignore"):
+        near, far = slopes(node, weights), slopes(node, weights, 4e-6)
+        for found, sides, wider in zip(node.gradients(weights), near, far, strict=True):
+            # At a jump or a pole, or outside the domain, the slopes do not settle.
+            settled = np.isclose(sides, wider, 1e-3, 1e-4).all(0) & np.isfinite(sides).all(0)
+            allowed = np.clip(found, sides.min(0), sides.max(0))
+            assert np.isfinite(found[settled]).all()
+            np.testing.assert_allclose(found[settled], allowed[settled], 1e-3, 1e-4)
 
 
 @pytest.mark.parametrize(("dtype", "unit"), [(np.float16, 2**-10), (ml_dtypes.bfloat16, 2**-7)])

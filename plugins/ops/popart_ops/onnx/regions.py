@@ -167,7 +167,7 @@ def roi_align(
 
     counts = [layout(boxes, axis)[2] for axis in range(2)]
     # A wild box must not keep the loop going for ever.
-    limit = max(4 * max(extents), 64, sampling_ratio)
+    limit = max(4 * max(extents), 1024, sampling_ratio)
     for count in counts:
         check(count <= limit, count, f"needs regions whose bins span at most {limit} pixels")
     pooling = _Pooling(sample, (len(boxes), *bins, channels), takes_maximum)
