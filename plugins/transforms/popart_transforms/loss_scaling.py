@@ -74,6 +74,7 @@ def track(graph: Graph, plan: Plan) -> None:
         placement=placement_of(loss),
     )
     graph.replace(seed, scaled)
+    graph.swap_names(seed, scaled)
     tracked = [scaled if x is seed else x for x in tracked]
     if is_half(scaled.dtype):
         tracked.append(scaled)

@@ -31,12 +31,13 @@ def shard_updates(graph: Graph, plan: Plan) -> None:
         return
     least = max(settings.minElementsForReplicatedTensorSharding, plan.replicas)
     sharder = _Sharder(graph, plan.replicas)
+    # Until they have been reduced, the replicas' tensors differ, and pieces of them make no whole.
+    differing: set[Value] = set()
     for node in graph.nodes:
-        if (
-            node.placement.per_update
-            and node.outputs[0].type.size >= least
-            and _is_elementwise(node)
-        ):
+        is_reduced = node.op_type == ALL_REDUCE or differing.isdisjoint(node.operands)
+        if not node.placement.per_update or not is_reduced:
+            differing.update(node.outputs)
+        elif node.outputs[0].type.size >= least and _is_elementwise(node):
             sharder.shard(node)
     for variable in graph.variables.values():
         if variable.owner and variable.updated and variable.updated.value in sharder.pieces:
@@ -112,7 +113,7 @@ class _Sharder:
 
         if whole not in self.pieces:
             source = whole.producer
-            if source and source.op_type == ALL_REDUCE:
+            if source and source.op_type == ALL_REDUCE and source.placement.per_update:
                 piece = self._collective(
                     "ReplicatedReduceScatter", scatter, source.operands[0], placement
                 )

@@ -97,6 +97,13 @@ def test_half_precision_through_a_pipeline(network, options, data, assert_close)
     assert_close(half.read(), single.read(), 0, 2e-3)
 
 
+def test_anchored_gradients_carry_the_factor(network, options, data):
+    model = network(2, dtype=np.float16)
+    seed = popart.reservedGradientPrefix() + model.loss
+    run = model.train(automatic(options), popart.ConstSGD(0.1, loss_scaling=4), [seed])
+    assert [run(x=data(2))[seed] for _ in range(3)] == [4, 8, 16]
+
+
 def test_bad_settings_are_refused(network, options):
     for settings in {"binEdgeLocation": 2.0}, {"updatePeriod": 0}, {"toTrackTensors": ["x"]}:
         with pytest.raises(popart.popart_exception, match=next(iter(settings))):

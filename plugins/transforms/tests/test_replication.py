@@ -81,11 +81,12 @@ def test_running_statistics_follow_each_micro_batch_and_are_averaged(start, opti
     np.testing.assert_allclose(run.read("mean")["mean"], expected, 1e-5, 1e-6)
 
 
-def test_each_replica_updates_its_shard_of_the_state(network, options, data, assert_close):
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_each_replica_updates_its_shard_of_the_state(network, options, data, assert_close, dtype):
     location = popart.TensorLocation(replicatedTensorSharding=popart.ReplicatedTensorSharding.On)
     settings = popart.TensorLocationSettings(location, 2, 16)
     sharded, whole = (
-        network(2).train(options(1, 3, **each), popart.Adam({}))
+        network(2, dtype=dtype).train(options(1, 3, **each), popart.Adam({}))
         for each in ({"optimizerStateTensorLocationSettings": settings}, {})
     )
     shapes = {node.outputs[0].shape for node in sharded.ir.ops_of_type("AdamVarUpdate")}
