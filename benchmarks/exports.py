@@ -57,6 +57,8 @@ def _resnet50() -> nn.Module:
 class Export(Workload):
     learning_rate: float = 1e-5
     label_each_token: bool = False
+    folds_weights: bool = False
+    """Whether the exporter's optimiser would merge weights that PyTorch trains apart."""
 
     def batches(self, count: int) -> list[Batch]:
         batches = super().batches(count)
@@ -67,7 +69,7 @@ class Export(Workload):
     def export(self) -> bytes:
         example = torch.from_numpy(self.batches(1)[0]["x"])
         with warnings.catch_warnings(action="ignore"):
-            exported = torch.onnx.export(self.build(), (example,), input_names=["x"], verbose=False)
+            exported = torch.onnx.export(self.build(), (example,), input_names=["x"], optimize=not self.folds_weights, verbose=False)
         assert exported is not None
         return bytes(exported.model_proto.SerializeToString())
 
@@ -103,7 +105,7 @@ class PublishedMiniLM(Export):
 EXPORTS: dict[str, Workload] = {
     "all-MiniLM-L6-v2": PublishedMiniLM(_minilm, (8, 64), 30_522),
     "distilgpt2": Export(_distilgpt2, (2, 128), 50_257, label_each_token=True),
-    "resnet-50": Export(_resnet50, (4, 3, 224, 224)),
+    "resnet-50": Export(_resnet50, (4, 3, 224, 224), folds_weights=True),
 }
 
 

@@ -66,7 +66,9 @@ def contract(
 
     vector, rows, columns = choice
     columns = _hoisted(block, Tensor(first.dimensions, load(columns)), vector)
-    order.sort(key=lambda axis: axis == vector)
+    if order[-1] != vector:
+        order.sort(key=lambda axis: not rows.strides[axis])
+        order.sort(key=lambda axis: axis == vector)
     buffer = block.buffer(dtype, prod(sizes[axis] for axis in order))
     access = Access(buffer, 0, dense_strides(sizes, order))
     value = expression("product", dtype, [load(rows), load(columns)])
@@ -123,7 +125,8 @@ def _choose(
                 each = _TRANSPOSE_CYCLES if turnable else _GATHER_CYCLES
                 cycles += points / prod(shared) * each
             if [axis] != preferred:
-                cycles += outputs * 2 * _TRANSPOSE_CYCLES
+                # An unusual layout also costs later kernels more than the one transpose.
+                cycles = 1.06 * cycles + outputs * 2 * _TRANSPOSE_CYCLES
             if cycles < least:
                 best, least = (axis, rows, columns), cycles
     return best
