@@ -10,6 +10,7 @@ A plugin is a module named by an entry point. Its group and name say when it is 
 | `popart.patterns`   | any                          | when a graph is first compiled   |
 | `popart.transforms` | any                          | when a graph is first compiled   |
 
+A name may end in a colon and any suffix, so that one package can use it for several modules.
 An entry point in `popart.exports` names an object, which becomes `popart.<name>`.
 """
 

@@ -30,6 +30,11 @@ def defined_in(kind: type[T], *modules: ModuleType) -> list[T]:
     return list(dict.fromkeys(each for each in found if isinstance(each, kind)))
 
 
+def _served(entry: importlib_metadata.EntryPoint) -> str:
+    """An entry point's name without the suffix that lets a package use that name twice."""
+    return entry.name.partition(":")[0]
+
+
 class Registry:
     def __init__(self) -> None:
         self._manager = pluggy.PluginManager("popart")
@@ -43,15 +48,14 @@ class Registry:
         return importlib_metadata.entry_points()
 
     def advertised(self, kind: str) -> list[str]:
-        """The entry-point names in a group. Nothing is imported."""
-        return sorted(self._entry_points.select(group=f"popart.{kind}").names)
+        """What the entry points of a group serve. Nothing is imported."""
+        return sorted(set(map(_served, self._entry_points.select(group=f"popart.{kind}"))))
 
     def _load(self, kind: str, name: str | None = None) -> None:
         if (kind, name) in self._loaded:
             return
         for entry in self._entry_points.select(group=f"popart.{kind}"):
-            # A plugin for "a.b.c" may have ops in "a.b" too.
-            wanted = name is None or f"{entry.name}.".startswith(f"{name}.")
+            wanted = name in (None, _served(entry))
             if wanted and not self._manager.has_plugin(entry.value):
                 with blame(f"plugin {entry.value!r} failed to load"):
                     self._add(entry.load(), entry.value)
