@@ -6,7 +6,7 @@ import copy
 import os
 import threading
 from collections import OrderedDict
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property
@@ -20,11 +20,10 @@ from onnx import TensorProto
 from popart import feeds, names
 from popart.array.random import random_state
 from popart.collection import collection_paused
-from popart.definitions.device import Device, Executable
+from popart.definitions.device import Device
 from popart.definitions.optimizer import Optimizer, Snapshot
 from popart.errors import PopartError, blame, not_found, quoted
 from popart.ir.graph import Graph
-from popart.lowering import lower
 from popart.onnx_io.exporter import save_model
 from popart.onnx_io.importer import import_model, possible_weights
 from popart.onnx_io.model import ModelSource, OnnxModel
@@ -35,56 +34,28 @@ from popart.passes.pipeline import run_passes
 from popart.plan import Plan
 from popart.registry import registry
 from popart.saved_state import separate_state
+from popart.specialisation import Specialisation
 from popart.staging import Probe, check_stage, key_of, stand_in
-from popart.strings import compile_step
 from popart.tensor_type import NDArray, TensorType
 
 # How many combinations of plan and input shapes stay compiled.
 SPECIALISATION_LIMIT = 32
 
 
-class Specialisation:
-    """A plan for one set of input types: its final graph and step, compiled on first use."""
-
-    def __init__(self, graph: Graph, plan: Plan, device: Device, lock: threading.RLock) -> None:
-        self.graph, self.plan = graph, plan
-        self.step = step = lower(graph, plan)
-        self._device, self._lock = device, lock
-        self._executable: Executable | None = None
-        self.refusal: str | None = None
-        """Why it can be looked at but not run."""
-        self.probes: Sequence[Probe] = ()
-        """Those that lead to it, which are kept for as long as it is."""
-        self.containers: dict[str, list[str] | None] = {}
-        """For anchors that are sequences or empty optionals, the anchors of their elements."""
-        inputs = step.program.inputs[len(step.state) :]
-        anchors = step.program.outputs[len(step.updated) :]
-        self.input_types = {name: x.type for name, x in zip(step.inputs, inputs, strict=True)}
-        self.anchor_types = {name: x.type for name, x in zip(step.anchors, anchors, strict=True)}
-
-    def prepare(self) -> Executable:
-        with self._lock:
-            if self._executable is None:
-                if self.refusal:
-                    raise PopartError(self.refusal)
-                with collection_paused():
-                    self._executable = compile_step(self._device, self.step)
-            return self._executable
-
-    def run(self, inputs: Sequence[NDArray], anchors: Sequence[NDArray]) -> None:
-        """The arrays are C-contiguous, and follow `input_types` and `anchor_types` exactly."""
-        with self._lock:
-            (self._executable or self.prepare()).run(inputs, anchors)
-
-
 class Session:
     """Every plan that a session runs, at any input shapes, shares one copy of the weights.
 
-    With `constant_weights` they are compiled in, and cannot be written.
+    With `constant_weights` they are compiled in, and cannot be written. With `takes_weights`
+    the model's initializers follow the device's weights, so that the file's take no memory.
     """
 
     def __init__(
-        self, source: ModelSource, device: Device | str = "cpu", *, constant_weights: bool = False
+        self,
+        source: ModelSource,
+        device: Device | str = "cpu",
+        *,
+        constant_weights: bool = False,
+        takes_weights: bool = False,
     ) -> None:
         self.device = registry.device(device) if isinstance(device, str) else device
         model, self.saved_state = separate_state(OnnxModel.load(source))
@@ -92,10 +63,12 @@ class Session:
         model.check()
         self.model = with_separate_statistics(model)
         self.weight_names = [] if constant_weights else possible_weights(self.model)
+        self._takes_weights = takes_weights
         self._state: dict[str, TensorType] = {}
         self._optimizer: Optimizer | None = None
         self._optimizer_state: dict[str, dict[str, str]] = {}
         self._specialisations: OrderedDict[Hashable, Specialisation] = OrderedDict()
+        self._latest: tuple[Plan, Specialisation] | None = None
         self._probes: WeakValueDictionary[Hashable, Probe] = WeakValueDictionary()
         self._container_inputs = model.sequence_inputs | model.optional_inputs
         self._takes_only_numbers = not self._container_inputs and not any(
@@ -106,6 +79,13 @@ class Session:
         self._create(names.RANDOM_SEED, random_state(0))
         for name in self.weight_names:
             self._create(name, self.model.initializers[name])
+            self._follow_device(name)
+
+    def _follow_device(self, name: str, graph: Graph | None = None) -> None:
+        if self._takes_weights and (view := self.device.view(name)) is not None:
+            self.model.initializers[name] = view
+            if graph and name in graph.variables:
+                graph.variables[name].initial = view
 
     def _create(self, name: str, data: NDArray) -> None:
         self.device.write(name, data)
@@ -214,6 +194,9 @@ class Session:
 
         A sequence is a list, an empty optional is None, and strings are in arrays of objects.
         """
+        latest = self._latest
+        if latest and latest[0] is plan and (results := latest[1].run_exact(inputs)) is not None:
+            return results
         if self._takes_only_numbers:
             arrays = {
                 name: x if type(x) is np.ndarray else feeds.as_array(name, x)
@@ -228,6 +211,12 @@ class Session:
                 with collection_paused():
                     key, compiled = self._find(key, plan, arrays, extra)
             self._specialisations.move_to_end(key)
+            is_plain = not (compiled.probes or compiled.containers) and self._takes_only_numbers
+            self._latest = (
+                (plan, compiled)
+                if is_plain and arrays.keys() == compiled.input_types.keys()
+                else None
+            )
             ready = [feeds.convert(x, arrays[x], t.dtype) for x, t in compiled.input_types.items()]
             results = {name: np.empty(*each) for name, each in compiled.anchor_types.items()}
             compiled.run(ready, list(results.values()))
@@ -255,7 +244,11 @@ class Session:
                 types = feeds.input_types(feeds.declared_for(self.model, arrays), arrays, extra)
                 graph, questions = self._import(plan, types, answers)
                 if not questions:
-                    self._specialisations[key] = compiled = self._finish(graph, plan)
+                    compiled = self._finish(graph, plan)
+                    compiled.prepare()
+                    for name in self.weight_names:
+                        self._follow_device(name, graph)
+                    self._specialisations[key] = compiled
                     compiled.probes = probes
                     if len(self._specialisations) > SPECIALISATION_LIMIT:
                         self._specialisations.popitem(last=False)

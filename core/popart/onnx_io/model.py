@@ -237,6 +237,7 @@ def _take_initializers(proto: onnx.ModelProto, path: Path | None) -> dict[str, N
             with blame(f"initializer {tensor.name!r}"):
                 load_external_data(tensor, path)
                 initializers[key] = numpy_helper.to_array(tensor)
+            tensor.ClearField("raw_data")  # First, or listing the fields would copy it again.
             for descriptor, _ in tensor.ListFields():
                 if descriptor.name.endswith("_data") or descriptor.name == "data_location":
                     tensor.ClearField(descriptor.name)

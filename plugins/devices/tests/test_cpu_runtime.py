@@ -49,6 +49,14 @@ def test_a_bad_thread_count_is_refused(compiled, monkeypatch, threads):
         compiled(layers, [X])
 
 
+def test_many_kernels_are_compiled_by_workers(compiled, monkeypatch, tmp_path):
+    monkeypatch.setenv("POPART_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(compiler, "compile_kernel", None)
+    results = compiled(lambda x: [x[:, :size] + 1 for size in range(1, 40)], [X], threads=2)(X)
+    for size, result in enumerate(results, 1):
+        np.testing.assert_array_equal(result, X[:, :size] + 1)
+
+
 class TestCache:
     @pytest.fixture(autouse=True)
     def folder(self, tmp_path, monkeypatch):

@@ -19,12 +19,13 @@ def table_kind(value: Value, data: NDArray) -> str | None:
     data = data.squeeze()
     if data.size < 2:
         return None
-    if _is_mask(value, data):
+    if len(np.unique(data.flat[:_ROWS_READ])) <= 2 and _is_mask(value, data):
         return "a mask"
     if data.ndim == 1:
         return "a table of rotary frequencies" if _is_frequency_ladder(data) else None
     by_position = data.reshape(len(data), -1), data.reshape(-1, data.shape[-1]).T
-    if any(_is_sinusoidal(table[:_ROWS_READ].astype(np.float64)) for table in by_position):
+    candidates = (table[:_ROWS_READ] for table in by_position if _may_be_sinusoidal(table))
+    if any(_is_sinusoidal(table.astype(np.float64)) for table in candidates):
         return "a sinusoidal or rotary table"
     return None
 
@@ -63,7 +64,20 @@ def _is_sinusoidal(table: NDArray) -> bool:
     paired = np.allclose((table**2).mean(axis=1), 0.5, rtol=_TOLERANCE / 4)
     if paired and abs(table).max() <= 1:
         return True
-    # Sines or cosines alone: each column obeys x[p - 1] + x[p + 1] = 2 cos(w) x[p].
+    return _oscillates(table)
+
+
+def _may_be_sinusoidal(table: NDArray) -> bool:
+    """Rules most large weights out by one corner."""
+    corner = table[:_ROWS_READ, :_ROWS_READ].astype(np.float64)
+    corner = corner[corner.any(axis=1)]
+    if len(corner) < 5 or not np.isfinite(corner).all():
+        return True
+    return bool(0.25 < abs(corner).max() <= 1) or _oscillates(corner)
+
+
+def _oscillates(table: NDArray) -> bool:
+    """Sines or cosines alone: each column obeys x[p - 1] + x[p + 1] = 2 cos(w) x[p]."""
     middle, neighbours = table[1:-1], table[:-2] + table[2:]
     factor = (middle * neighbours).sum(0) / np.maximum((middle**2).sum(0), 1e-30)
     return len(table) > 4 and bool(abs(neighbours - factor * middle).max() < _TOLERANCE)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -17,7 +18,7 @@ from popart_devices.cpu.lowering.wishes import find_wishes
 from popart_devices.cpu.nests import Statement
 from popart_devices.cpu.runtime._pool import lib
 from popart_devices.cpu.runtime.executable import Arena, NativeExecutable
-from popart_devices.cpu.runtime.memory import laid_out
+from popart_devices.cpu.runtime.memory import laid_out, places_for
 from popart_devices.cpu.runtime.table import Table
 from popart_devices.cpu.scheduling.fusion import fuse
 from popart_devices.cpu.scheduling.stages import calls_in, plan
@@ -45,19 +46,26 @@ class CpuDevice(Device):
     def write(self, name: str, value: NDArray) -> None:
         if name in self._orders:
             self._state[name][...] = value
-        elif value.size and not any(value.strides):
+        elif _is_uniform(value):
             # Fresh optimizer state is one value repeated, and takes no memory until it is used.
             self._state[name] = np.broadcast_to(np.array(value.flat[0], value.dtype), value.shape)
         else:
-            self._state[name] = value.copy()
+            self._state[name] = laid_out(value)
 
     def read(self, name: str) -> NDArray:
         return self._state[name].copy(order="C")
 
+    def view(self, name: str) -> NDArray:
+        view = self._state[name].view()
+        view.flags.writeable = False
+        return view
+
     def compile(self, step: StepProgram) -> NativeExecutable:
         statements, arguments = self.lower(step)
         instructions = plan(statements, self.threads, self.target)
-        library = Library((call.kernel for call in calls_in(instructions)), self.target)
+        library = Library(
+            (call.kernel for call in calls_in(instructions)), self.target, self.threads
+        )
         return NativeExecutable(Table(instructions, arguments, library, self.threads), self._arena)
 
     def lower(self, step: StepProgram) -> tuple[list[Statement], list[Buffer]]:
@@ -65,7 +73,8 @@ class CpuDevice(Device):
         step = replace(step, program=decompose(step.program))
         program, wishes = step.program, find_wishes(step, self._orders)
         inputs = zip(step.state, program.inputs, strict=False)
-        state = {name: self._settle(name, wishes[var].order) for name, var in inputs}
+        self._settle({name: wishes[var].order for name, var in inputs})
+        state = {name: self._tensor(name) for name in step.state}
         streamed = program.inputs[len(state) :] + program.outputs[len(step.updated) :]
         arguments = [
             dense(Buffer(x.dtype, x.type.size, Storage.ARGUMENT), x.shape) for x in streamed
@@ -82,9 +91,26 @@ class CpuDevice(Device):
         lowering.assign(list(zip(returned, program.outputs, strict=True)))
         return fuse(lowering.block.statements), [tensor.access.buffer for tensor in arguments]
 
-    def _settle(self, name: str, order: Shape) -> Tensor:
+    def _settle(self, orders: Mapping[str, Shape]) -> None:
+        """Move state that no program has used yet to where it will stay."""
+        fresh = {name: order for name, order in orders.items() if name not in self._orders}
+        moved = [
+            name
+            for name, order in fresh.items()
+            if _is_uniform(self._state[name]) or order != tuple(range(len(order)))
+        ]
+        places = places_for([(self._state[name], fresh[name]) for name in moved])
+        for name, place in zip(moved, places, strict=True):
+            # Zeros too: Linux gives up on a huge page that is read before it is first written.
+            place[...] = self._state[name]
+            self._state[name] = place
+        self._orders |= fresh
+
+    def _tensor(self, name: str) -> Tensor:
         data = self._state[name]
-        if name not in self._orders:
-            data = self._state[name] = laid_out(data, order)
-        order = self._orders.setdefault(name, order)
-        return dense(Buffer(data.dtype, data.size, Storage.STATE, data), data.shape, order)
+        buffer = Buffer(data.dtype, data.size, Storage.STATE, data)
+        return dense(buffer, data.shape, self._orders[name])
+
+
+def _is_uniform(data: NDArray) -> bool:
+    return data.size > 1 and not any(data.strides)

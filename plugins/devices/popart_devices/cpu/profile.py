@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import cache
 from math import prod
 
+import numpy as np
 from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
@@ -19,7 +20,7 @@ from popart.plugin import FLOAT32, StepProgram, TensorType
 from popart_devices.cpu.device import CpuDevice
 from popart_devices.cpu.nests import Nest
 from popart_devices.cpu.runtime.executable import Recording, recording
-from popart_devices.cpu.runtime.memory import aligned
+from popart_devices.cpu.runtime.memory import laid_out
 
 
 @dataclass(frozen=True)
@@ -109,8 +110,7 @@ def _peak_flops() -> float:
     types = [TensorType(shape, FLOAT32) for shape in [(192, 128), (128, 64), (192, 64)]]
     step = StepProgram(trace_function(lambda x, y: [x @ y], types[:2]), (), ("x", "y"), (), ("z",))
     executable = CpuDevice(threads=1).compile(step)
-    x, y, z = (aligned(*each) for each in types)
-    x[...] = y[...] = 1
+    x, y, z = (laid_out(np.ones(*each)) for each in types)
     times = []
     for _ in range(200):
         start = time.perf_counter()

@@ -60,13 +60,12 @@ class KernelCache:
                     return code
         return None
 
-    def write(self, name: str, code: bytes) -> bytes:
+    def write(self, name: str, code: bytes) -> None:
         if self._folder:
             self._writes += 1
             path = self._folder / self._key(name).hex()
             with suppress(PopartError), replacing(path, durable=False) as file:
                 file.write(hashlib.sha256(self._key(name) + code).digest() + code)
-        return code
 
     def trim(self) -> None:
         """Remove the entries that were used longest ago, until the rest fit the limit."""

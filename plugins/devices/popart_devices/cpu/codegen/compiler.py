@@ -1,67 +1,88 @@
-"""Compiles kernels with LLVM, and links them into the process."""
+"""Compiles the kernels that the cache lacks, and links a program's kernels into the process."""
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Iterable
+import os
+import pickle
+import subprocess
+import sys
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from itertools import count
+from pathlib import Path
 from typing import Any
 
+import llvmlite
 import llvmlite.binding as llvm
 
+from popart_devices.cpu.codegen import machine_code
 from popart_devices.cpu.codegen.cache import KernelCache
 from popart_devices.cpu.codegen.kernels import Kernel
 from popart_devices.cpu.target import Target, host_target
 
+# Starting a worker takes about as long as compiling eight kernels.
+_KERNELS_PER_WORKER = 16
+
 _library_numbers = count()
-# A target machine keeps state while it compiles.
-_lock = threading.Lock()
 
 
-@cache
-def _machine(target: Target) -> Any:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    if target.triple != host_target().triple:
-        llvm.initialize_all_targets()
-        llvm.initialize_all_asmprinters()
-    return llvm.Target.from_triple(target.triple).create_target_machine(
-        target.processor, target.features, opt=2, reloc="pic", codemodel="small"
-    )
+def _processor(target: Target) -> tuple[str, str, str]:
+    return target.triple, target.processor, target.features
 
 
 def compile_kernel(kernel: Kernel) -> bytes:
-    """The kernel as an object file. Its IR needs no pass but the one that makes registers."""
-    text = f'target triple = "{kernel.target.triple}"\n{kernel.llvm_ir()}'
-    with _lock, llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
-        machine = _machine(kernel.target)
-        module.verify()
-        with llvm.create_new_module_pass_manager() as passes:
-            passes.add_sroa_pass()
-            passes.run(
-                module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options())
-            )
-        code: bytes = machine.emit_object(module)
-        return code
+    return machine_code.object_file(kernel.llvm_ir(), *_processor(kernel.target))
+
+
+def _compile_in_worker(kernels: Sequence[Kernel]) -> list[bytes]:
+    """llvmlite holds one lock for everything, so only other processes can compile meanwhile."""
+    request = pickle.dumps([[each.llvm_ir() for each in kernels], *_processor(kernels[0].target)])
+    command = [sys.executable, "-P", "-S", machine_code.__file__]
+    environment = os.environ | {"PYTHONPATH": str(Path(llvmlite.__file__).parents[1])}
+    try:
+        reply = subprocess.run(
+            command, input=request, env=environment, capture_output=True, check=True
+        ).stdout
+        compiled: list[bytes] = pickle.loads(reply)
+    except (OSError, subprocess.CalledProcessError):
+        return list(map(compile_kernel, kernels))  # A sandbox may not let us start one.
+    return compiled
+
+
+def _compile_all(kernels: Sequence[Kernel], threads: int) -> dict[Kernel, bytes]:
+    workers = min(threads, len(kernels) // _KERNELS_PER_WORKER)
+    # Where Python is embedded, `sys.executable` is the program that embeds it.
+    if workers < 2 or not Path(sys.executable or "").name.startswith("python"):
+        return {kernel: compile_kernel(kernel) for kernel in kernels}
+    # Dealt out by size, so that the shares take about as long.
+    ordered = sorted(kernels, key=lambda each: (bool(each.nest.product), len(each.nest.nodes)))
+    shares = [ordered[first::workers] for first in range(workers)]
+    with ThreadPoolExecutor(workers) as pool:
+        replies = zip(shares, pool.map(_compile_in_worker, shares), strict=True)
+        return {kernel: code for pair in replies for kernel, code in zip(*pair, strict=True)}
 
 
 @cache
 def _linker() -> Any:
-    return llvm.create_lljit_compiler(_machine(host_target()))
+    return llvm.create_lljit_compiler(machine_code.target_machine(*_processor(host_target())))
 
 
 class Library:
     """The machine code of one program, which is unloaded when this is dropped."""
 
-    def __init__(self, kernels: Iterable[Kernel], target: Target) -> None:
-        distinct = {kernel.name: kernel for kernel in kernels}
-        builder, stored = llvm.JITLibraryBuilder().add_current_process(), KernelCache(target)
-        for name, kernel in distinct.items():
-            code = stored.read(name) or stored.write(name, compile_kernel(kernel))
-            builder.add_object_img(code).export_symbol(name)
+    def __init__(self, kernels: Iterable[Kernel], target: Target, threads: int) -> None:
+        distinct, stored = {kernel.name: kernel for kernel in kernels}, KernelCache(target)
+        codes = {name: stored.read(name) for name in distinct}
+        missing = [distinct[name] for name, code in codes.items() if code is None]
+        for kernel, compiled in _compile_all(missing, threads).items():
+            stored.write(kernel.name, compiled)
+            codes[kernel.name] = compiled
         stored.trim()
-        with _lock:
+        builder = llvm.JITLibraryBuilder().add_current_process()
+        for name, code in codes.items():
+            builder.add_object_img(code).export_symbol(name)
+        with machine_code.lock:
             self._linked = builder.link(_linker(), f"program{next(_library_numbers)}")
 
     def address(self, kernel: Kernel) -> int:

@@ -9,12 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from popart.plugin import BOOL, Executable, NDArray, Shape
+from popart.plugin import Executable, NDArray, Shape
 from popart_devices.cpu.expressions import Buffer
 from popart_devices.cpu.nests import Check, HostCall
 from popart_devices.cpu.runtime._pool import ffi, lib
-from popart_devices.cpu.runtime.memory import aligned
+from popart_devices.cpu.runtime.memory import zeroed
 from popart_devices.cpu.runtime.table import ARENA_SLOT, FIRST_ARGUMENT_SLOT, Table
+
+# Looked up once: a small step takes less time than a few of these lookups.
+_run, _from_buffer, _NULL, _BYTES = lib.popart_run, ffi.from_buffer, ffi.NULL, ffi.typeof("char[]")
 
 
 @dataclass
@@ -26,7 +29,7 @@ class Arena:
 
     def reserve(self, size: int) -> None:
         if size > self.size:
-            self.memory, self.size = ffi.from_buffer(aligned((size,), BOOL)), size
+            self.memory, self.size = ffi.from_buffer(zeroed(size)), size
 
 
 class Recording(dict[Table, tuple[int, Any]]):
@@ -49,16 +52,17 @@ class NativeExecutable(Executable):
         self._slots = ffi.new("char *[]", table.slot_count)
 
     def run(self, inputs: Sequence[NDArray], anchors: Sequence[NDArray]) -> None:
-        slots, stops = self._slots, self.table.stops
+        slots, table, slot = self._slots, self.table, FIRST_ARGUMENT_SLOT
         slots[ARENA_SLOT] = self._arena.memory
-        for slot, array in enumerate((*inputs, *anchors), FIRST_ARGUMENT_SLOT):
-            slots[slot] = ffi.from_buffer(array)
+        for array in (*inputs, *anchors):
+            slots[slot] = _from_buffer(_BYTES, array)
+            slot += 1
         recorded = recording.get()
-        timings = ffi.NULL if recorded is None else recorded.timings_for(self.table)
-        position = lib.popart_run(self._words, self.table.start, slots, timings)
-        while position in stops:
-            self._serve(stops[position])
-            position = lib.popart_run(self._words, position + 1, slots, timings)
+        timings = _NULL if recorded is None else recorded.timings_for(table)
+        position = _run(self._words, table.start, slots, timings)
+        while position in table.stops:
+            self._serve(table.stops[position])
+            position = _run(self._words, position + 1, slots, timings)
 
     def _view(self, buffer: Buffer, shape: Shape, offset: int = 0) -> NDArray:
         slot, distance = self.table.address(buffer, offset)

@@ -2,33 +2,56 @@
 
 from __future__ import annotations
 
-from math import prod
+import mmap
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import accumulate
 
 import numpy as np
 
-from popart.plugin import DType, NDArray, PopartError, Shape
+from popart.plugin import NDArray, PopartError, Shape
 from popart_devices.cpu.target import CACHE_LINE
 
-_HUGE_PAGE = 2 << 20
+_PAGE, _HUGE_PAGE = 4096, 2 << 20
+_SMALLEST_MAPPING = 128 << 10
 
 
-def aligned(shape: Shape, dtype: DType) -> NDArray:
-    size = prod(shape) * dtype.itemsize
-    # NumPy asks for huge pages for a large block, and gets them for the aligned part of it.
-    alignment = _HUGE_PAGE if size >= _HUGE_PAGE else CACHE_LINE
+def padded(size: int) -> int:
+    """Whole cache lines, and never whole pages: equal offsets in pages collide in the L1 cache."""
+    size = -(-size // CACHE_LINE) * CACHE_LINE
+    return size if size % _PAGE else size + 5 * CACHE_LINE
+
+
+def zeroed(size: int) -> NDArray:
+    """Bytes that start on a cache line. Large blocks take memory only as they are written."""
+    if size < _SMALLEST_MAPPING:
+        block = np.zeros(size + CACHE_LINE, np.uint8)
+        return block[-block.ctypes.data % CACHE_LINE :][:size]
     try:
-        block = np.empty(size + alignment, np.uint8)
-    except (MemoryError, ValueError):
+        mapping = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    except (OSError, OverflowError):
         raise PopartError(f"needs a block of {size:,} bytes, which the system refused") from None
-    start = -block.ctypes.data % alignment
-    return block[start : start + size].view(dtype).reshape(shape)
+    if size >= _HUGE_PAGE:
+        with suppress(AttributeError, OSError):  # Only Linux has them, and only if they are on.
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(mapping, np.uint8)
 
 
-def laid_out(data: NDArray, order: Shape) -> NDArray:
-    """A copy of `data` whose dimensions lie in memory in `order`, outermost first."""
-    if data.dtype.hasobject:
+def places_for(arrays: Sequence[tuple[NDArray, Shape]]) -> list[NDArray]:
+    """In one block, zeros like each array, with dimensions in memory in the order beside it."""
+    if any(data.dtype.hasobject for data, _ in arrays):
         raise PopartError("the cpu device holds only numbers, not strings")
-    copy = aligned(tuple(data.shape[dimension] for dimension in order), data.dtype)
-    copy = copy.transpose([order.index(dimension) for dimension in range(data.ndim)])
+    *starts, size = accumulate((padded(data.nbytes) for data, _ in arrays), initial=0)
+    block, places = zeroed(size), []
+    for start, (data, order) in zip(starts, arrays, strict=True):
+        flat = block[start : start + data.nbytes].view(data.dtype)
+        stored = flat.reshape([data.shape[dimension] for dimension in order])
+        places.append(stored.transpose([order.index(each) for each in range(data.ndim)]))
+    return places
+
+
+def laid_out(data: NDArray, order: Shape | None = None) -> NDArray:
+    """A copy of `data` whose dimensions lie in memory in `order`, outermost first."""
+    [copy] = places_for([(data, tuple(range(data.ndim)) if order is None else order)])
     copy[...] = data
     return copy

@@ -8,7 +8,8 @@ from popart_devices.cpu.codegen.compiler import Library
 from popart_devices.cpu.expressions import POSITIONS, Buffer
 from popart_devices.cpu.nests import Check, HostCall, Nest
 from popart_devices.cpu.runtime._pool import lib
-from popart_devices.cpu.scheduling.arena import padded, place
+from popart_devices.cpu.runtime.memory import padded
+from popart_devices.cpu.scheduling.arena import place
 from popart_devices.cpu.scheduling.stages import Instruction, Repeat, Stage, calls_in
 
 # Slot 0 stays zero, for absolute addresses. The caller's arrays come after the arena.

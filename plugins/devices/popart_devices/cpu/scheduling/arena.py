@@ -8,16 +8,8 @@ from collections.abc import Iterator, Sequence
 
 from popart_devices.cpu.expressions import Buffer, Storage
 from popart_devices.cpu.nests import buffers_of
+from popart_devices.cpu.runtime.memory import padded
 from popart_devices.cpu.scheduling.stages import Instruction, Repeat, Stage, calls_in
-from popart_devices.cpu.target import CACHE_LINE
-
-_PAGE = 4096
-
-
-def padded(size: int) -> int:
-    """Whole cache lines, and never whole pages: equal offsets in pages collide in the L1 cache."""
-    size = -(-size // CACHE_LINE) * CACHE_LINE
-    return size if size % _PAGE else size + 5 * CACHE_LINE
 
 
 def _lifetimes(instructions: Sequence[Instruction]) -> dict[Buffer, tuple[int, int]]:
