@@ -1,6 +1,6 @@
 """The public plugin API, together with `popart.array` and `popart.primitives`."""
 
-from popart.definitions.device import Device, Executable, StepProgram
+from popart.definitions.device import Device, Executable, OutOfMemoryException, StepProgram
 from popart.definitions.op import AnyOp, Op, op
 from popart.definitions.optimizer import (
     ACCUMULATOR_TYPE,
@@ -31,6 +31,7 @@ from popart.names import (
 )
 from popart.onnx_io.bodies import Body
 from popart.onnx_io.model import DeclaredType, ModelSource, OnnxModel
+from popart.onnx_io.protos import graphs_in, reads
 from popart.onnx_io.scope import Scope
 from popart.passes.autodiff import GradientFlow, trace_flow
 from popart.passes.patterns import Rewriter
@@ -38,8 +39,9 @@ from popart.passes.pipeline import is_setting
 from popart.passes.updates import Step
 from popart.plan import Anchor, Plan
 from popart.processes import ALONE, Ranks
-from popart.registry import defined_in, registry
-from popart.session import Session, Specialisation
+from popart.registry import API_VERSION, defined_in, registry
+from popart.session import Session
+from popart.specialisation import Specialisation
 from popart.strings import STRING
 from popart.tensor_type import (
     BFLOAT16,
@@ -62,6 +64,7 @@ from popart.tensor_type import (
 __all__ = [
     "ACCUMULATOR_TYPE",
     "ALONE",
+    "API_VERSION",
     "BFLOAT16",
     "BOOL",
     "CLIP_NORMS",
@@ -95,6 +98,7 @@ __all__ = [
     "OnnxModel",
     "Op",
     "Optimizer",
+    "OutOfMemoryException",
     "Output",
     "Pattern",
     "Placement",
@@ -121,6 +125,7 @@ __all__ = [
     "convert",
     "defined_in",
     "extremes",
+    "graphs_in",
     "hookimpl",
     "input_types",
     "is_float",
@@ -132,6 +137,7 @@ __all__ = [
     "optimizer",
     "pattern",
     "quoted",
+    "reads",
     "registry",
     "replacing",
     "trace_flow",

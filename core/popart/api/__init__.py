@@ -2,6 +2,7 @@
 
 from popart.api.buffers import PyStepIO, PyWeightsIO
 from popart.api.builder import Builder
+from popart.api.callbacks import PyStepIOCallback
 from popart.api.dataflow import AnchorReturnType, DataFlow
 from popart.api.devices import DeviceInfo, DeviceManager
 from popart.api.draft import DEFAULT_ONNX_OPSET
@@ -27,14 +28,17 @@ from popart.api.enums import (
     RecomputationType,
     RecomputeType,
     ReductionType,
+    ReplicatedStreamMode,
     ReplicatedTensorSharding,
     SubgraphCopyingStrategy,
     SyncPattern,
     SyntheticDataMode,
     TensorStorage,
     TileSet,
+    VariableRetrievalMode,
     VirtualGraphMode,
 )
+from popart.api.logs import getLogger
 from popart.api.optimizers import ClipNormSettings, OptimizerValue
 from popart.api.options import SessionOptions
 from popart.api.patterns import Patterns
@@ -48,13 +52,20 @@ from popart.api.settings import (
     DeveloperSettings,
     ExecutionPhaseSettings,
     ExperimentalSettings,
+    InputSettings,
     ReplicatedCollectivesSettings,
     TensorLocation,
     TensorLocationSettings,
+    VariableSettings,
 )
 from popart.api.tensors import DataType, InputShapeInfo, TensorInfo
+from popart.definitions.device import OutOfMemoryException
 from popart.definitions.optimizer import Optimizer
 from popart.errors import PopartError as popart_exception
+
+# There is no Poplar, and one kind of error serves for all.
+popart_internal_exception = popart_runtime_error = popart_exception
+poplar_exception = poplar_runtime_error = poplibs_exception = popart_exception
 
 defaultAiOnnxOpset = DEFAULT_ONNX_OPSET
 defaultAiGraphcoreOpset = 1
@@ -88,6 +99,7 @@ __all__ = [
     "ExperimentalSettings",
     "GradientTensorTrackingMethod",
     "InferenceSession",
+    "InputSettings",
     "InputShapeInfo",
     "Instrumentation",
     "IrSerializationFormat",
@@ -95,14 +107,17 @@ __all__ = [
     "MergeVarUpdateType",
     "Optimizer",
     "OptimizerValue",
+    "OutOfMemoryException",
     "Patterns",
     "PatternsLevel",
     "PyStepIO",
+    "PyStepIOCallback",
     "PyWeightsIO",
     "RecomputationType",
     "RecomputeType",
     "ReductionType",
     "ReplicatedCollectivesSettings",
+    "ReplicatedStreamMode",
     "ReplicatedTensorSharding",
     "SessionOptions",
     "SubgraphCopyingStrategy",
@@ -114,10 +129,18 @@ __all__ = [
     "TensorStorage",
     "TileSet",
     "TrainingSession",
+    "VariableRetrievalMode",
+    "VariableSettings",
     "VirtualGraphMode",
     "defaultAiGraphcoreOpset",
     "defaultAiOnnxOpset",
+    "getLogger",
     "popart_exception",
+    "popart_internal_exception",
+    "popart_runtime_error",
+    "poplar_exception",
+    "poplar_runtime_error",
+    "poplibs_exception",
 ]
 
 globals().update(PREFIX_FUNCTIONS)

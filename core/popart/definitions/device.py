@@ -3,12 +3,32 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
+from popart.errors import PopartError
 from popart.primitives import Program
 from popart.tensor_type import NDArray
+
+if TYPE_CHECKING:
+    from popart.ir.graph import Graph
+    from popart.plan import Plan
+
+
+class OutOfMemoryException(PopartError):
+    """A program does not fit its device. `profile` is what `Device.profile` says of it."""
+
+    def __init__(self, message: str, profile: Any = None, path: str = "") -> None:
+        super().__init__(message)
+        self.profile, self._path = profile, path
+
+    def getSummaryReport(self) -> str:
+        return str(self.profile or self)
+
+    def getProfilePath(self) -> str:
+        """The report that was written, if the engine option `autoReport.directory` is set."""
+        return self._path
 
 
 @dataclass(frozen=True)
@@ -42,6 +62,8 @@ class Device(ABC):
     name: ClassVar[str]
     ipus: int | None = None
     """How many IPUs there are for virtual graphs and replicas. None sets no limit."""
+    properties: Mapping[str, Any] = {}
+    """What `DeviceInfo` tells of the hardware, such as `tilesPerIPU`."""
 
     @abstractmethod
     def write(self, name: str, value: NDArray) -> None:
@@ -51,6 +73,21 @@ class Device(ABC):
     def read(self, name: str) -> NDArray:
         """A C-contiguous copy of a state tensor."""
 
+    def view(self, name: str) -> NDArray | None:
+        """A state tensor without a copy, if it is in the host's memory. `compile` may move it."""
+        return None
+
     @abstractmethod
     def compile(self, step: StepProgram) -> Executable:
         """Every tensor in `step.state` has been written before this is called."""
+
+    def admit(self, graph: Graph, plan: Plan) -> None:
+        """Raise `OutOfMemoryException` if the finished graph is known not to fit."""
+        return
+
+    def profile(self, graph: Graph, plan: Plan, rebuild: Callable[[int], Graph] | None) -> Any:
+        """Predict a step's time and memory. `rebuild` makes the graph for another batch size."""
+        raise PopartError(
+            f"a profile needs a device that models hardware, got {self.name!r}; "
+            'use DeviceManager().createIpuModelDevice({"chip": "bow"})'
+        )
