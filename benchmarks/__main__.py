@@ -8,8 +8,9 @@ import sys
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from importlib.metadata import version
+from pathlib import Path
 
-from benchmarks import first_step, interfaces
+from benchmarks import chart, first_step, interfaces
 from benchmarks.comparison import ROUNDS, compare
 from benchmarks.contenders import CONTENDERS, ORACLE, OURS, PREDICTORS, Contender
 from benchmarks.machine import Machine
@@ -42,6 +43,7 @@ def _parse() -> argparse.Namespace:
         help=f"{ORACLE} always runs, because the others' losses are checked against it",
     )
     parser.add_argument("--seed", type=int, default=random.randrange(10_000), help="for the sizes")
+    parser.add_argument("--chart", type=Path, metavar="SVG", help="draw the training suite here")
     return parser.parse_args()
 
 
@@ -58,6 +60,8 @@ def main() -> int:
 
     def compared(workloads: Mapping[str, Workload], contenders: Mapping[str, Contender]) -> str:
         results = compare(chosen(workloads), contenders, machine)
+        if arguments.chart and workloads is WORKLOADS:
+            chart.draw(results, arguments.chart)
         failures.extend(
             f"{name} on {result.workload}: {timing.failure}"
             for result in results

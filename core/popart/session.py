@@ -218,7 +218,8 @@ class Session:
                 else None
             )
             ready = [feeds.convert(x, arrays[x], t.dtype) for x, t in compiled.input_types.items()]
-            results = {name: np.empty(*each) for name, each in compiled.anchor_types.items()}
+            with blame("the outputs do not fit in memory"):
+                results = {name: np.empty(*each) for name, each in compiled.anchor_types.items()}
             compiled.run(ready, list(results.values()))
         if not compiled.containers:
             return results

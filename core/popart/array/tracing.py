@@ -8,7 +8,18 @@ from contextvars import ContextVar
 from typing import Any
 
 from popart.errors import PopartError
-from popart.primitives import SMALL_CONSTANT, Equation, Primitive, Program, Var
+from popart.primitives import (
+    RESHAPE,
+    SLICE,
+    SMALL_CONSTANT,
+    TRANSPOSE,
+    Equation,
+    Primitive,
+    Program,
+    Var,
+)
+
+_LARGEST_FOLDED = 4096
 
 
 class Trace:
@@ -84,6 +95,9 @@ def record(primitive: Primitive, operands: Sequence[Var], **parameters: Any) -> 
         return _folded(equation)
     # A device does better to compute a large broadcast or iota where it is used than to read it.
     limit = max(SMALL_CONSTANT, sum(var.type.size for var in operands))
+    if primitive not in (RESHAPE, TRANSPOSE, SLICE):
+        # Every program would keep its own copy of what it made from a large constant.
+        limit = min(limit, _LARGEST_FOLDED)
     # Folding would round an unrounded number, so that waits until the program is flattened.
     exact = not any(map(is_unrounded, operands))
     return trace.record(equation, constant and exact and all(each.size <= limit for each in types))

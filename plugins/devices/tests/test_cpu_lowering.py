@@ -199,3 +199,16 @@ def test_the_profile_accounts_for_a_products_arithmetic(compiled):
     assert kernel.bytes == 4 * (64 * 32 + 32 * 48 + 64 * 48)
     assert kernel.seconds > 0
     assert "contract 64x48 over 32" in str(profile)
+
+
+def test_programs_share_a_large_constant_and_make_no_wider_copy_of_it(compiled):
+    table = np.arange(200 * 100).reshape(200, 100).astype(np.uint8)
+
+    def product(x):
+        return [x @ xp.asarray(table).T.astype(np.float32)]
+
+    first = compiled(product, [normal(3, 100)])
+    second = first.device.compile(compiled(product, [normal(5, 100)]).step)
+    [constant] = first.executable.table.lasting
+    assert constant.nbytes == table.nbytes
+    assert second.table.lasting == {constant}

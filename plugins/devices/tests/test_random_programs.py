@@ -180,6 +180,8 @@ class Generator:
         kernel, strides, dilations = (
             tuple(chance.randint(1, n) for _ in range(rank)) for n in (3, 3, 2)
         )
+        if chance.random() < 0.25:
+            strides, dilations = kernel, (1,) * rank
         pads = tuple((chance.randint(0, 2), chance.randint(0, 2)) for _ in range(rank))
         weight = (
             groups * chance.choice([1, 3, 16] if groups < 3 else [1, 2]),

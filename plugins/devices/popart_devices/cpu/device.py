@@ -18,7 +18,7 @@ from popart_devices.cpu.lowering.wishes import find_wishes
 from popart_devices.cpu.nests import Statement
 from popart_devices.cpu.runtime._pool import lib
 from popart_devices.cpu.runtime.executable import Arena, NativeExecutable
-from popart_devices.cpu.runtime.memory import laid_out, places_for
+from popart_devices.cpu.runtime.memory import Constants, laid_out, places_for
 from popart_devices.cpu.runtime.table import Table
 from popart_devices.cpu.scheduling.fusion import fuse
 from popart_devices.cpu.scheduling.stages import calls_in, plan
@@ -36,7 +36,7 @@ class CpuDevice(Device):
         self._state: dict[str, NDArray] = {}
         # The first program to use a tensor chooses its order in memory. Later ones accept it.
         self._orders: dict[str, Shape] = {}
-        self._arena = Arena()
+        self._arena, self._constants = Arena(), Constants()
 
     @property
     def temporary_bytes(self) -> int:
@@ -82,7 +82,7 @@ class CpuDevice(Device):
         given = [*state.values(), *arguments[: len(step.inputs)]]
         returned = [*(state[name] for name in step.updated), *arguments[len(step.inputs) :]]
 
-        lowering = Lowering(Block(self.target), program, wishes)
+        lowering = Lowering(Block(self.target, self._constants), program, wishes)
         lowering.values.update(zip(program.inputs, given, strict=True))
         lowering.destinations.update(
             zip(program.outputs, returned[: len(step.updated)], strict=False)

@@ -27,6 +27,7 @@ from popart_devices.cpu.lowering.tensors import (
 )
 from popart_devices.cpu.lowering.wishes import Wish
 from popart_devices.cpu.nests import Nest, Statement, Store
+from popart_devices.cpu.runtime.memory import Constants
 from popart_devices.cpu.target import Target
 
 # Below this many elements, gathering a transposed operand costs less than a kernel to turn it.
@@ -38,6 +39,7 @@ class Block:
     """The statements of the program, or of one loop's body."""
 
     target: Target
+    constants: Constants
     parent: Block | None = None
     statements: list[Statement] = field(default_factory=list)
     buffers: set[Buffer] = field(default_factory=set)

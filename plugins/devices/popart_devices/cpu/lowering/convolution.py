@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from functools import reduce
-from itertools import product
+from itertools import chain, product
 from math import gcd
 from typing import NamedTuple
 
@@ -91,6 +91,8 @@ def _phases(extent: int, kernel: int, stride: int, dilation: int, before: int) -
 
 def input_gradient(dy: Array, weight: Array, *, geometry: p.Convolution) -> Array:
     labels = _Labels(*geometry.labels)
+    if geometry.kernel == geometry.strides and set(geometry.dilations) == {1}:
+        return _patch_gradient(dy, weight, geometry)
     befores = [before for before, _ in geometry.pads]
     spatial = geometry.input[2:], geometry.kernel, geometry.strides, geometry.dilations, befores
     axes = list(map(_phases, *spatial))
@@ -119,6 +121,20 @@ def input_gradient(dy: Array, weight: Array, *, geometry: p.Convolution) -> Arra
         starts = tuple(x.positions.start for x in phases)
         pieces.append(spread(piece, starts, geometry.strides, geometry.input))
     return reduce(operator.add, pieces)
+
+
+def _patch_gradient(dy: Array, weight: Array, geometry: p.Convolution) -> Array:
+    """Windows that tile the input need one contraction, however large the stride is."""
+    labels, rank = _Labels(*geometry.labels), len(geometry.kernel)
+    places, taps = labels.windows[3 : 3 + rank], labels.windows[3 + rank :]
+    image = (*labels.windows[:3], *chain.from_iterable(zip(places, taps, strict=True)))
+    result = (image[0], *image[3:], *image[1:3])
+    operands = dy.reshape(geometry.grouped(dy.shape, 1)), _taps_first(weight, geometry)
+    dx = bind(p.CONTRACT, *operands, left=labels.output, right=labels.taps_first, result=result)
+    covered = tuple(map(operator.mul, dy.shape[2:], geometry.kernel))
+    dx = _reorder(dx, result, image).reshape(geometry.input[:2], covered)
+    extents = zip(geometry.pads, geometry.input[2:], covered, strict=True)
+    return pad(dx, [(-before, before + size - have) for (before, _), size, have in extents])
 
 
 def spread(x: Array, starts: Shape, steps: Shape, shape: Shape) -> Array:

@@ -17,7 +17,6 @@ from popart_devices.cpu.lowering.pieces import Piece, Pieces
 from popart_devices.cpu.lowering.tensors import Tensor, dense
 from popart_devices.cpu.lowering.wishes import Wish
 from popart_devices.cpu.nests import Check, HostCall, Loop, Nest
-from popart_devices.cpu.runtime.memory import laid_out
 
 # A tensor with several consumers is computed again by each if it takes no more than this many
 # instructions and reads one large operand: that is cheaper than a round trip through memory.
@@ -118,8 +117,7 @@ class Lowering:
             return uniform(constant(data.flat[0], data.dtype), data.shape)
         wish = self.wishes.get(var)
         order = wish.order if wish and wish.firm else tuple(range(data.ndim))
-        buffer = Buffer(data.dtype, data.size, Storage.CONSTANT, laid_out(data, order))
-        return dense(buffer, data.shape, order)
+        return dense(self.block.constants.buffer(data, order), data.shape, order)
 
     def assign(self, pairs: Sequence[tuple[Tensor, p.Var]]) -> None:
         """Copy each variable to its destination, all at once. Fusion does away with the copies."""
@@ -272,7 +270,9 @@ class Lowering:
         reverse: bool,
         guarded: bool,
     ) -> None:
-        inner = Lowering(Block(self.block.target, self.block), body, self.wishes)
+        inner = Lowering(
+            Block(self.block.target, self.block.constants, self.block), body, self.wishes
+        )
         loop = Loop(inner.block.statements, length)
 
         def is_the_bodys_own(value: Tensor) -> bool:

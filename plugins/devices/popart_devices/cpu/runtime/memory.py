@@ -6,10 +6,12 @@ import mmap
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import accumulate
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import numpy as np
 
 from popart.plugin import NDArray, PopartError, Shape
+from popart_devices.cpu.expressions import Buffer, Storage
 from popart_devices.cpu.target import CACHE_LINE
 
 _PAGE, _HUGE_PAGE = 4096, 2 << 20
@@ -55,3 +57,20 @@ def laid_out(data: NDArray, order: Shape | None = None) -> NDArray:
     [copy] = places_for([(data, tuple(range(data.ndim)) if order is None else order)])
     copy[...] = data
     return copy
+
+
+class Constants:
+    """Lays each constant out once, for all the programs that are in use."""
+
+    def __init__(self) -> None:
+        self._buffers: WeakValueDictionary[object, Buffer] = WeakValueDictionary()
+        # Holding its source keeps another array from turning up at a buffer's key.
+        self._sources: WeakKeyDictionary[Buffer, NDArray] = WeakKeyDictionary()
+
+    def buffer(self, data: NDArray, order: Shape) -> Buffer:
+        key = data.ctypes.data, data.shape, data.strides, data.dtype, order
+        found = self._buffers.get(key)
+        if found is None:
+            found = Buffer(data.dtype, data.size, Storage.CONSTANT, laid_out(data, order))
+            self._buffers[key], self._sources[found] = found, data
+        return found
