@@ -14,13 +14,15 @@ class Overheads:
 
     vertex: float = 120
     """Starting a matrix kernel on the workers."""
-    half_pass: float = 210
+    half_pass: float = 202
     """Loading one block of 8-bit or 16-bit weights into the matrix unit, and refilling it."""
-    float_pass: float = 210
+    float_pass: float = 314
     """The same for 32-bit weights."""
+    setup: float = 1087
+    """The copies that lay a product's operands out for its kernel, and clear its partials."""
     launch: float = 288
     """Starting any other compute set."""
-    exchange_efficiency: float = 1.0
+    exchange_efficiency: float = 0.87
     """The share of an exchange's cycles in which the busiest tile moves data."""
     transpose_per_byte: float = 0.25
     """Changing which axis is contiguous."""

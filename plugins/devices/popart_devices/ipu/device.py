@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from numbers import Integral
+from pathlib import Path
 
-from popart.plugin import PopartError, StepProgram, not_found
+from popart.plugin import Graph, OutOfMemoryException, Plan, PopartError, StepProgram, not_found
 from popart_devices.cpu.device import CpuDevice
 from popart_devices.cpu.runtime.executable import NativeExecutable
 from popart_devices.ipu.arithmetic import saturating
 from popart_devices.ipu.chips import CHIPS, VERSIONS, Chip
+from popart_devices.ipu.report import Profile
+from popart_devices.ipu.report.text import fullest_tile, holdings
 
 
 class IpuDevice(CpuDevice):
@@ -43,6 +47,19 @@ class IpuDevice(CpuDevice):
 
     def compile(self, step: StepProgram) -> NativeExecutable:
         return super().compile(replace(step, program=saturating(step.program)))
+
+    def profile(self, graph: Graph, plan: Plan, rebuild: Callable[[int], Graph] | None) -> Profile:
+        return Profile(graph, plan, self.chip, rebuild)
+
+    def admit(self, graph: Graph, plan: Plan) -> None:
+        if not self._checks_memory or (profile := self.profile(graph, plan, None)).fits:
+            return
+        path = ""
+        if folder := (plan.options.get("engineOptions") or {}).get("autoReport.directory"):
+            Path(folder).mkdir(parents=True, exist_ok=True)
+            profile.save_html(path := str(Path(folder, "profile.html")))
+        message = f"Out of memory: {fullest_tile(profile)}. Its largest tensors, in bytes:"
+        raise OutOfMemoryException(f"{message}\n{holdings(profile)}", profile, path)
 
 
 def _count(key: str, value: object, least: int, most: int) -> int:

@@ -1,0 +1,1 @@
+"""Maps a graph's primitives onto tiles, as a program for the simulator."""

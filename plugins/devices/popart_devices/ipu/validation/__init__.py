@@ -1,0 +1,1 @@
+"""Rebuilds the workloads of published measurements, and compares the predictions with them."""
