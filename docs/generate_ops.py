@@ -37,8 +37,9 @@ A model with an op that is not listed here is refused, with the op's name.
 ## Limits
 
 - Floats of 8 bits or fewer, and integers of 4 or 2 bits, can be fed, stored, moved, cast, quantised
-  and dequantised. Conversions to and from them, `BitCast` of floats, `LabelEncoder`, and the sort
-  in a `TopK` of more than 32 elements run in NumPy, between native calls.
+  and dequantised. Conversions to and from them, `BitCast` of floats, `LabelEncoder`, the sort
+  in a `TopK` or `Sort` of more than 32 elements, that in `ReduceMedian`, and `CtcBeamSearchDecoder`
+  run in NumPy, between native calls.
 - Complex tensors are refused.
 - `DequantizePacked` refuses the formats that need a codebook: `gguf:iq1_*`, `iq2_*` and `iq3_*`.
 - `RoiAlign` refuses a bin that spans more than 1,024 pixels and more than four times the image.
@@ -49,7 +50,8 @@ A model with an op that is not listed here is refused, with the op's name.
 
 # What has no derivative in spite of its types, which settle the rest.
 ZERO = """Bernoulli Binarizer BitCast Ceil ConstantOfShape Detach EyeLike Floor Hardmax LabelEncoder
-    MelWeightMatrix RandomNormalLike RandomUniformLike Range Round Sign TreeEnsemble"""
+    MelWeightMatrix RandomNormalLike RandomUniformLike Range Round Sign TreeEnsemble
+    Abort BitwiseAnd BitwiseNot BitwiseOr BitwiseXnor BitwiseXor Bucketize Init NearbyInt"""
 STRAIGHT_THROUGH = """ConvInteger DynamicQuantizeLinear MatMulInteger QLinearConv QLinearMatMul
     QuantizeLinear"""
 
@@ -115,7 +117,6 @@ def _node_tests() -> Iterator[str]:
 
 
 def page() -> str:
-    registry.transforms()  # They bring the collectives.
     newest, schemas = onnx.defs.onnx_opset_version(), _schemas()
     lines = [INTRODUCTION.format(onnx=onnx.__version__, oldest=OLDEST_OPSET, newest=newest).strip()]
     domains = {*registry.advertised("ops"), *schemas}

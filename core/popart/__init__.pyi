@@ -2,6 +2,15 @@
 
 from popart.api import *  # noqa: F403
 from popart_devices.cpu.profile import KernelProfile as KernelProfile
+from popart_ops.catalogue import OperatorIdentifier as OperatorIdentifier
+from popart_ops.catalogue import getSupportedOperations as getSupportedOperations
+from popart_ops.catalogue import getUnsupportedOperations as getUnsupportedOperations
+from popart_ops.catalogue import packageHash as packageHash
+from popart_ops.catalogue import versionNumber as versionNumber
+from popart_ops.catalogue import versionString as versionString
+from popart_ops.graphcore.elementwise import TensorRemapType as TensorRemapType
+from popart_ops.graphcore.indexing import ScatterReduction as ScatterReduction
+from popart_ops.graphcore.slicing import InitType as InitType
 from popart_optimizers.adam import Adam as Adam
 from popart_optimizers.adam import AdamMode as AdamMode
 from popart_optimizers.adam import WeightDecayMode as WeightDecayMode
@@ -11,12 +20,15 @@ from popart_optimizers.sgd import SGD as SGD
 from popart_optimizers.sgd import ConstSGD as ConstSGD
 from popart_optimizers.sgd import SGDAccumulatorAndMomentum as SGDAccumulatorAndMomentum
 from popart_tools import backend as backend
+from popart_tools.lora import LoRA as LoRA
 from popart_tools.model import Model as Model
 from popart_tools.schedules import Schedule as Schedule
 from popart_tools.trainer import Trainer as Trainer
 from popart_transforms.collectives import CollectiveOperator as CollectiveOperator
 from popart_transforms.collectives import CommGroup as CommGroup
 from popart_transforms.collectives import CommGroupType as CommGroupType
+from popart_transforms.converting import GraphTransformer as GraphTransformer
+from popart_transforms.converting import NumericsReport as NumericsReport
 from popart_transforms.mpi import ranks as ranks
 
 def reservedGradientPrefix() -> str: ...

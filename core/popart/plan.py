@@ -61,6 +61,8 @@ class Plan:
     options say. The tensor `MeanLoss___` is then the mean of the loss."""
     compensated: bool = False
     """Whether float32 state keeps what an update of a half-precision weight rounds away."""
+    anchors_follow_updates: bool = False
+    """Whether an anchored variable is read after its update, if each micro-batch has one."""
 
     @property
     def micro_batches(self) -> int:

@@ -181,7 +181,7 @@ def test_attributes_can_change_a_shape(builder):
         (lambda b: b.virtualGraph("x", 0), "needs outputs of one node"),
         (lambda b: b.addInputTensor("FLAOT", [1]), "did you mean 'FLOAT'"),
         (lambda b: b.setSerializeMatMul("x", "input_channel"), "did you mean 'input_channels'"),
-        (lambda b: b.createSubgraphBuilder(), "not supported"),
+        (lambda b: b.addUntypedInputTensor(), "only a subgraph"),
     ],
 )
 def test_a_mistake_is_named_and_changes_nothing(mistake, message):

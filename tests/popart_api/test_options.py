@@ -68,13 +68,13 @@ def test_mistakes_in_options_are_caught_when_made():
 
 
 def test_an_option_needs_a_transform_that_serves_it(scaling):
-    options, seen = popart.SessionOptions(enableFloatingPointChecks=True, dotChecks=[]), []
-    with pytest.raises(Error, match=r"these options: enableFloatingPointChecks=True$"):
+    options, seen = popart.SessionOptions(exportPoplarVertexGraph=True, dotChecks=[]), []
+    with pytest.raises(Error, match=r"these options: exportPoplarVertexGraph=True$"):
         scaling.infer(userOptions=options)
 
-    @transform("Checks", options=["enableFloatingPointChecks"])
+    @transform("Checks", options=["exportPoplarVertexGraph"])
     def checks(graph, plan):
-        seen.append(plan.options["enableFloatingPointChecks"])
+        seen.append(plan.options["exportPoplarVertexGraph"])
 
     with registry.registered(checks):
         scaling.infer(userOptions=options)

@@ -38,7 +38,7 @@ from popart.api.enums import (
     VariableRetrievalMode,
     VirtualGraphMode,
 )
-from popart.api.logs import getLogger
+from popart.api.logs import closePoplarDebugInfo, getLogger, initializePoplarDebugInfo
 from popart.api.optimizers import ClipNormSettings, OptimizerValue
 from popart.api.options import SessionOptions
 from popart.api.patterns import Patterns
@@ -132,9 +132,11 @@ __all__ = [
     "VariableRetrievalMode",
     "VariableSettings",
     "VirtualGraphMode",
+    "closePoplarDebugInfo",
     "defaultAiGraphcoreOpset",
     "defaultAiOnnxOpset",
     "getLogger",
+    "initializePoplarDebugInfo",
     "popart_exception",
     "popart_internal_exception",
     "popart_runtime_error",

@@ -13,8 +13,11 @@ import numpy as np
 
 from popart import feeds
 from popart.errors import PopartError, PopartWarning, not_found, quoted
-from popart.session import Specialisation
+from popart.specialisation import Specialisation
 from popart.tensor_type import NDArray, Shape, TensorType, is_float
+
+BROADCAST = "__broadcast_input/"
+"""With an input's name, the key in a model's metadata that gives all replicas the same data."""
 
 
 class PyStepIO:
@@ -87,7 +90,11 @@ class Binding:
     """
 
     def __init__(
-        self, stepio: PyStepIO, compiled: Specialisation, initializers: Collection[str]
+        self,
+        stepio: PyStepIO,
+        compiled: Specialisation,
+        initializers: Collection[str],
+        broadcast: Collection[str],
     ) -> None:
         graph, inputs, anchors = compiled.graph, compiled.input_types, compiled.anchor_types
         if ignored := [name for name in stepio.inputs if name in initializers]:
@@ -96,9 +103,17 @@ class Binding:
             warnings.warn(message, PopartWarning, stacklevel=3)
         _check_names("input", stepio.inputs, inputs, {*graph.inputs, *ignored})
         _check_names("anchor", stepio.outputs, anchors, anchors)
+        self._replica_axes: dict[str, int] = {}
         for name, expected in inputs.items():
-            shape = feeds.as_array(name, stepio.inputs[name]).shape
-            check_shape(name, shape, expected, len(graph.inputs[name].shape))
+            shape, rank = (
+                feeds.as_array(name, stepio.inputs[name]).shape,
+                len(graph.inputs[name].shape),
+            )
+            if name in broadcast and compiled.plan.replicas > 1:
+                self._replica_axes[name] = axis = len(expected.shape) - rank - 1
+                sizes = expected.shape[:axis] + expected.shape[axis + 1 :]
+                expected = TensorType(sizes, expected.dtype)
+            check_shape(name, shape, expected, rank)
         for name, expected in anchors.items():
             rank = len(graph.anchors[name].value.shape)
             check_destination(name, stepio.outputs[name], expected, rank)
@@ -130,7 +145,13 @@ class Binding:
 
     def run(self) -> None:
         for name, source, buffer in self._copied_in:
-            deliver(name, source, buffer)
+            if name in self._replica_axes:
+                for replica in range(self.compiled.plan.replicas):
+                    deliver(
+                        name, source, np.moveaxis(buffer, self._replica_axes[name], 0)[replica, ...]
+                    )
+            else:
+                deliver(name, source, buffer)
         self.compiled.run(self._inputs, self._anchors)
         for name, destination, buffer in self._copied_out:
             deliver(name, buffer, destination)
@@ -143,6 +164,7 @@ def _usable_directly(given: list[Any], types: list[TensorType]) -> dict[int, NDA
         for index, (array, expected) in enumerate(zip(given, types, strict=True))
         if isinstance(array, np.ndarray)
         and array.dtype == expected.dtype
+        and array.size == expected.size
         and array.flags.c_contiguous
         and array.flags.aligned
     ]

@@ -6,22 +6,24 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 import onnx
 from onnx import helper
 
 from popart import feeds
+from popart.api.buffers import BROADCAST
 from popart.api.draft import DEFAULT_ONNX_OPSET, Draft, make_attribute
-from popart.api.enums import RecomputeType
+from popart.api.enums import RecomputeType, ReplicatedStreamMode
 from popart.api.node_attributes import NodeAttributes
 from popart.api.opsets import GRAPHCORE_DOMAIN, AiGraphcore, AiOnnx
+from popart.api.settings import InputSettings, VariableSettings
 from popart.api.shapes import type_proto
 from popart.api.tensors import TensorInfo
 from popart.definitions.op import ONNX_DOMAIN
 from popart.errors import PopartError, UnknownAttribute, blame, not_found
-from popart.onnx_io.exporter import export_model, save_model
+from popart.onnx_io.exporter import append_tensors, export_model, save_model
 from popart.onnx_io.importer import possible_weights
 from popart.onnx_io.model import DeclaredType, ModelSource, OnnxModel
 from popart.tensor_type import TensorType
@@ -38,7 +40,10 @@ class Builder(NodeAttributes):
         opsets: Mapping[str, int] | None = None,
     ) -> None:
         source = modelProtoOrFilename
-        self._draft = Draft(None if source is None else OnnxModel.load(source))
+        self._start(Draft(None if source is None else OnnxModel.load(source)), opsets)
+
+    def _start(self, draft: Draft, opsets: Mapping[str, int] | None = None) -> None:
+        self._draft = draft
         for domain, version in (opsets or {}).items():
             if domain == ONNX_DOMAIN:
                 self._onnx_view(version)
@@ -67,29 +72,43 @@ class Builder(NodeAttributes):
     def addInputTensor(
         self,
         tensorInfo: TensorInfo | str | None = None,
-        shape: Iterable[int | str] | str | None = None,
-        debugContext: str = "",
-        *,
+        *others: Any,
         dataType: str | None = None,
+        shape: Iterable[int | str] | None = None,
+        settings: InputSettings | None = None,
+        debugContext: str = "",
     ) -> str:
-        """Takes `(tensorInfo, debugContext)` or `(dataType, shape, debugContext)`."""
+        """Takes a `TensorInfo` or a type and a shape, then any `InputSettings`, then a name."""
+        rest = list(others)
         if not isinstance(tensorInfo, TensorInfo):
+            shape = rest.pop(0) if shape is None and rest else shape
             with blame("addInputTensor"):
                 tensorInfo = TensorInfo(dataType if tensorInfo is None else tensorInfo, shape)
-        elif isinstance(shape, str):
-            debugContext = shape
-        elif shape is not None:
-            raise PopartError(f"addInputTensor needs a name after a TensorInfo, got {shape!r}")
+        if rest and isinstance(rest[0], InputSettings):
+            settings = rest.pop(0)
+        if len(rest) > 1:
+            raise PopartError(f"addInputTensor needs only a name after the type, got {rest}")
         sizes = [None if isinstance(size, int) and size < 0 else size for size in tensorInfo.sizes]
         element = helper.np_dtype_to_tensor_dtype(tensorInfo.dtype)
         type = helper.make_tensor_type_proto(element, sizes)
-        return self._draft.add_input(debugContext or "input", type)
+        name = self._draft.add_input((rest[0] if rest else debugContext) or "input", type)
+        if settings and settings.replicatedStreamMode is ReplicatedStreamMode.Broadcast:
+            self._draft.proto.metadata_props.add(key=BROADCAST + name, value="1")
+        return name
 
-    def addInitializedInputTensor(self, initVal: Any, debugContext: str = "") -> str:
-        name = debugContext or "init_input"
+    def addInitializedInputTensor(
+        self, initVal: Any, variableSettings: VariableSettings | str = "", debugContext: str = ""
+    ) -> str:
+        if isinstance(variableSettings, VariableSettings):
+            variableSettings.check()
+            variableSettings = ""
+        name = debugContext or variableSettings or "init_input"
         given = feeds.as_array(name, initVal)
         data = np.array(given, given.dtype.newbyteorder("="), order="C")
         return self._draft.add_input(name, type_proto(TensorType.of(data)), data)
+
+    def embedReplicationFactor(self, replicationFactor: int) -> None:
+        """A hint: the session's options say how many replicas there are."""
 
     def addOutputTensor(self, outputName: str) -> None:
         self._draft.check_tensor(outputName)
@@ -134,8 +153,23 @@ class Builder(NodeAttributes):
             self.recomputeOutputInBackwardPass(name, RecomputeType.Checkpoint)
         return copies
 
-    def createSubgraphBuilder(self) -> NoReturn:
-        raise PopartError("subgraphs, and so Call, If, Loop and Scan, are not supported")
+    def createSubgraphBuilder(self) -> Builder:
+        """A builder of the body of a Call, If, Loop or Scan. It can read this one's tensors."""
+        inner = Builder.__new__(Builder)
+        inner._start(Draft(parent=self._draft))
+        return inner
+
+    def addUntypedInputTensor(self, debugContext: str = "") -> str:
+        """An input of a subgraph, whose type each call gives."""
+        if not self._draft.parent:
+            raise PopartError("only a subgraph's inputs can be untyped; use addInputTensor")
+        return self._draft.add_input(debugContext or "input", onnx.TypeProto())
+
+    def addInputTensorFromParentGraph(self, tensorId: str) -> None:
+        self._draft.borrow(tensorId)
+
+    def aiOnnxOpsetVersion(self, version: int) -> None:
+        self._onnx_view(version)
 
     @contextmanager
     def nameScope(self, name: str) -> Iterator[None]:
@@ -164,7 +198,7 @@ class Builder(NodeAttributes):
         return possible_weights(self._draft.finish())
 
     def isInitializer(self, id: str) -> bool:
-        return id in self._draft.initializers
+        return id in self._draft.root.initializers
 
     def _declared(self, name: str) -> DeclaredType:
         self._draft.check_tensor(name)
@@ -183,7 +217,19 @@ class Builder(NodeAttributes):
 
     def getModelProto(self) -> bytes:
         with blame("the model cannot be serialised; saveModelProto takes one over 2 GiB"):
-            return export_model(self._draft.finish(), {}).SerializeToString()
+            return export_model(self._draft.finish(), {}, typed=True).SerializeToString()
 
     def saveModelProto(self, filename: str | os.PathLike[str]) -> None:
-        save_model(self._draft.finish(), {}, filename)
+        save_model(self._draft.finish(), {}, filename, typed=True, stored=self._draft.stored)
+
+    def saveInitializersExternally(
+        self, ids: Iterable[str], filename: str | os.PathLike[str]
+    ) -> None:
+        """`saveModelProto` then refers to that file, which must lie under the model's folder."""
+        draft, chosen = self._draft.root, list(ids)
+        for name in chosen:
+            if name not in draft.initializers or name in draft.stored:
+                inside = draft.initializers.keys() - draft.stored.keys()
+                raise not_found("initializer that is not yet external", name, inside)
+        with blame("saveInitializersExternally"):
+            draft.stored |= append_tensors({x: draft.initializers[x] for x in chosen}, filename)

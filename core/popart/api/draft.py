@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections import Counter
+import logging
+from collections import ChainMap, Counter
 from collections.abc import Iterable, Mapping, Sequence
 from enum import Enum
 from typing import Any
@@ -16,10 +17,14 @@ from popart.api.shapes import Shapes
 from popart.definitions.op import ONNX_DOMAIN
 from popart.errors import PopartError, blame, not_found, quoted
 from popart.ir.nodes import describe_node
+from popart.onnx_io.exporter import Stored
 from popart.onnx_io.model import OnnxModel
+from popart.onnx_io.protos import given_names, graphs_in, subgraphs
 from popart.tensor_type import NDArray
 
 DEFAULT_ONNX_OPSET = 10
+
+_LOG = logging.getLogger("popart.builder")
 
 
 def _plain(value: Any) -> Any:
@@ -31,6 +36,8 @@ def make_attribute(name: str, value: Any, kind: int | None = None) -> AttributeP
     with blame(f"attribute {name!r}"):
         if isinstance(value, Enum):
             value = value.value
+        if isinstance(inner := getattr(value, "_draft", None), Draft):
+            return helper.make_attribute(name, inner.as_subgraph(is_called=name == "callee"))
         if kind == AttributeProto.TENSOR or (kind is None and isinstance(value, np.ndarray)):
             return helper.make_attribute(name, numpy_helper.from_array(np.asarray(value)))
         value = _plain(value)
@@ -45,21 +52,34 @@ def make_attribute(name: str, value: Any, kind: int | None = None) -> AttributeP
 
 
 class Draft:
-    def __init__(self, model: OnnxModel | None = None) -> None:
+    """A subgraph has a `parent`. It sees the parent's tensors, and no two of all share a name."""
+
+    def __init__(self, model: OnnxModel | None = None, parent: Draft | None = None) -> None:
+        self.parent = parent
+        self.root: Draft = parent.root if parent else self
         self.proto = copy.deepcopy(model.proto) if model else onnx.ModelProto()
         self.graph = self.proto.graph
         self.initializers = dict(model.initializers) if model else {}
-        self.opsets = dict(model.opsets) if model else {}
-        self.shapes = Shapes(self.opsets)
+        self.opsets: dict[str, int] = dict(model.opsets) if model else {}
+        self.opsets = parent.opsets if parent else self.opsets
+        self.shapes: Shapes = Shapes(self.opsets, parent.shapes if parent else None)
+        self.stored: dict[str, Stored] = {}
         self.name_scopes: list[str] = []
         self.scoped_attributes: dict[str, Any] = {}
         """What each node gets while the `with` blocks that set them last."""
         self._producers: dict[str, int | None] = {}
+        self._visible: ChainMap[str, int | None] = ChainMap(
+            self._producers, *(parent._visible.maps if parent else ())
+        )
         self._clashes: Counter[str] = Counter()
+        self._family: list[Draft] = parent._family if parent else []
+        self._inner_names: set[str] = parent._inner_names if parent else set()
         if model:
             self._index()
         else:
-            self.proto.producer_name, self.graph.name = "open-popart", "BuilderGraph_0"
+            self.proto.producer_name = "open-popart"
+            self.graph.name = f"BuilderGraph_{len(self._family)}"
+        self._family.append(self)
 
     def _index(self) -> None:
         for name, data in self.initializers.items():
@@ -72,6 +92,8 @@ class Draft:
         stated = {info.name: info.type for info in (*self.graph.value_info, *self.graph.output)}
         for index, node in enumerate(self.graph.node):
             self._producers.update(dict.fromkeys(filter(None, node.output), index))
+            for inner in graphs_in(*subgraphs(node)):
+                self._inner_names.update(given_names(inner), *(x.output for x in inner.node))
             self.shapes.add_node(node, strict=False)
             for name in node.output:
                 if name in stated and name not in self.shapes.types:
@@ -84,15 +106,20 @@ class Draft:
 
     def _fresh(self, name: str) -> str:
         base = self.scoped(name)
-        while (unique := f"{base}/{n}" if (n := self._clashes[base]) else base) in self._producers:
+        while True:
+            unique = f"{base}/{n}" if (n := self._clashes[base]) else base
+            if unique not in self._visible and unique not in self._inner_names:
+                break
             self._clashes[base] += 1
+        if self.parent:
+            self._inner_names.add(unique)
         return unique
 
     def check_tensor(self, name: str) -> None:
         if not isinstance(name, str):
             raise PopartError(f"needs the name of a tensor, got {name!r}")
-        if name not in self._producers:
-            raise not_found("tensor", name, self._producers)
+        if name not in self._visible:
+            raise not_found("tensor", name, self._visible)
 
     def use_opset(self, domain: str, version: int) -> None:
         if self.opsets.setdefault(domain, version) != version:
@@ -103,6 +130,9 @@ class Draft:
 
     def add_input(self, name: str, type: onnx.TypeProto, data: NDArray | None = None) -> str:
         """With `data` it is an initializer, which PopART lists among the inputs too."""
+        if data is not None and self.parent:
+            # The outermost graph holds it, so it is one weight however often this one is called.
+            return self.root.add_input(self.scoped(name), type, data)
         name = self._fresh(name)
         self._producers[name] = None
         self.graph.input.add(name=name, type=type)
@@ -129,9 +159,9 @@ class Draft:
     ) -> list[str]:
         """Returns the outputs' names, which are made from `stem` or else from the op type."""
         with blame(describe_node(op_type, name, [])):
-            if isinstance(inputs, str) or outputs < 1:
+            if isinstance(inputs, str) or outputs < 0:
                 raise PopartError(
-                    f"needs a list of inputs and at least one output, got {inputs!r} and {outputs}"
+                    f"needs a list of inputs and a number of outputs, got {inputs!r} and {outputs}"
                 )
             for each in inputs:
                 if each != "":
@@ -146,13 +176,14 @@ class Draft:
         self.shapes.add_node(node, strict=strict)
         self._producers.update(dict.fromkeys(node.output, len(self.graph.node)))
         self.graph.node.append(node)
+        _LOG.debug("Adding %s.%s: %r from %r", domain, op_type, node.output, inputs)
         return list(node.output)
 
     def _position(self, outputs: str | Iterable[str]) -> int:
         names = [outputs] if isinstance(outputs, str) else list(outputs)
         for name in names:
             self.check_tensor(name)
-        found = {self._producers[name] for name in names}
+        found = {self._producers.get(name) for name in names}
         if len(found) != 1 or (position := found.pop()) is None:
             raise PopartError(f"needs outputs of one node, got {quoted(names) or 'none'}")
         return position
@@ -173,6 +204,23 @@ class Draft:
             for later in self.graph.node[position:]:
                 self.shapes.add_node(later, strict=False)
 
+    def borrow(self, name: str) -> None:
+        """Declare an input that has the name and type of an outer tensor."""
+        if not self.parent:
+            raise PopartError(f"cannot take {name!r} from a parent: this is not a subgraph")
+        self.parent.check_tensor(name)
+        self.graph.input.add(name=name, type=self.shapes.types.get(name))
+
+    def as_subgraph(self, *, is_called: bool) -> onnx.GraphProto:
+        """Call passes a value for a borrowed input. For ONNX's ops it is the outer tensor."""
+        if not self.parent:
+            raise PopartError("needs a builder that createSubgraphBuilder() made")
+        graph = self.finish().proto.graph
+        for index in reversed(range(len(graph.input))):
+            if not is_called and graph.input[index].name not in self._producers:
+                del graph.input[index]
+        return graph
+
     def finish(self) -> OnnxModel:
         """The model as it stands. Building can go on afterwards."""
         proto, types = copy.deepcopy(self.proto), self.shapes.types
@@ -186,6 +234,8 @@ class Draft:
         for info in proto.graph.output:
             if not info.HasField("type") and info.name in types:
                 info.type.CopyFrom(types[info.name])
+        if self.parent:  # A call may bring other shapes than those declared.
+            return OnnxModel(proto, {})
         for name, position in self._producers.items():
             if position is not None and name in types and name not in outputs:
                 proto.graph.value_info.add(name=name, type=types[name])

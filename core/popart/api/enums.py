@@ -47,11 +47,15 @@ RecomputationType = Enum(
 )
 RecomputeType = Enum("RecomputeType", "Undefined Checkpoint Recompute Recomputed", start=0)
 ReplicatedTensorSharding = Enum("ReplicatedTensorSharding", "Off On", start=0)
+ReplicatedStreamMode = Enum("ReplicatedStreamMode", "Replicate Broadcast", start=0)
 SubgraphCopyingStrategy = Enum("SubgraphCopyingStrategy", "OnEnterAndExit JustInTime", start=0)
 SyncPattern = Enum("SyncPattern", "Full SinglePipeline ReplicaAndLadder", start=0)
 SyntheticDataMode = Enum("SyntheticDataMode", "Off Zeros RandomNormal RandomUniform", start=0)
 TensorStorage = Enum("TensorStorage", "OnChip OffChip", start=0)
 TileSet = Enum("TileSet", "Compute IO", start=0)
+VariableRetrievalMode = Enum(
+    "VariableRetrievalMode", "OnePerGroup AllReduceReplicas AllReplicas", start=0
+)
 VirtualGraphMode = Enum("VirtualGraphMode", "Off Manual Auto ExecutionPhases", start=0)
 
 # A member's value is what a node's attribute holds.

@@ -12,7 +12,9 @@ from onnx import AttributeProto
 
 from popart.api.draft import Draft
 from popart.api.enums import RecomputeType
+from popart.api.opsets import COMM_GROUP
 from popart.api.patterns import pattern_name
+from popart.api.settings import TensorLocation
 from popart.errors import PopartError, not_found
 from popart.ir.nodes import PLACEMENT_ATTRIBUTES
 from popart.onnx_io.protos import attribute_value
@@ -127,6 +129,31 @@ class NodeAttributes:
 
     recomputeOutput = _setter(_RECOMPUTE, RecomputeType.Undefined)
     recomputeOutputInBackwardPass = _setter(_RECOMPUTE, RecomputeType.Recompute)
+
+    def getRecomputeOutputInBackwardPass(self, nodeOutputNames: Outputs) -> bool:
+        present = self._draft.attributes(nodeOutputNames).get(_RECOMPUTE)
+        return present is not None and present.i == RecomputeType.Recompute.value
+
+    def commGroup(self, type: int = 0, groupSize: int = 0) -> AbstractContextManager[None]:
+        """The group of each collective in the `with` block that is not given one."""
+        return self._marking(COMM_GROUP, [int(type), groupSize])
+
+    def outlineAttributes(self, attributes: Mapping[str, Any]) -> AbstractContextManager[None]:
+        pairs = [str(x) for pair in attributes.items() for x in pair]
+        return self._marking("__outline_attribute", pairs)
+
+    def outputTensorLocation(
+        self, nodeOutputNames: Any = None, value: TensorLocation | None = None
+    ) -> Any:
+        if isinstance(nodeOutputNames, TensorLocation):
+            nodeOutputNames, value = None, nodeOutputNames
+        codes = [x.value for x in vars(value or TensorLocation()).values() if isinstance(x, Enum)]
+        return _setter("__output_tensor_location")(self, nodeOutputNames, codes)
+
+    def setEnableConvDithering(self, nodeOutputName: str, enableConvDithering: int) -> None:
+        if enableConvDithering not in (0, 1):
+            raise PopartError(f"enableConvDithering must be 0 or 1, got {enableConvDithering!r}")
+        self._draft.set_attribute(nodeOutputName, "__enable_conv_dithering", enableConvDithering)
 
     def schedulePriority(self, value: float) -> AbstractContextManager[None]:
         return self._marking("__schedule_priority", float(value))

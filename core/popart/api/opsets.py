@@ -14,12 +14,14 @@ from onnx import AttributeProto, helper
 from popart.api.draft import Draft, make_attribute
 from popart.api.tensors import DataType, as_dtype
 from popart.definitions.op import ONNX_DOMAIN, AnyOp
+from popart.definitions.signature import Parameter
 from popart.errors import PopartError, UnknownAttribute, blame, not_found, quoted
 from popart.names import camel_case
 from popart.onnx_io.protos import snake_case
 from popart.registry import registry
 
 GRAPHCORE_DOMAIN = "ai.graphcore"
+COMM_GROUP = "__collectiveCommGroup"
 
 
 def _bind(
@@ -35,7 +37,8 @@ def _bind(
     bound = dict(zip(parameters, arguments, strict=False))
     spellings = {snake_case(name): name for name in (*parameters, *keyword_only)}
     for keyword, value in keywords.items():
-        name = spellings.get(snake_case(keyword))
+        alias = "debug_context" if keyword in ("name", "debugPrefix") else ""
+        name = spellings.get(snake_case(keyword)) or spellings.get(alias)
         if name is None:
             raise not_found("argument", keyword, spellings.values())
         if name in bound:
@@ -151,8 +154,6 @@ def _check_counts(schema: onnx.defs.OpSchema, inputs: Sequence[str], outputs: in
 
 def _typed(name: str, value: Any, schema_type: Any) -> AttributeProto:
     kind = int(schema_type)
-    if kind == AttributeProto.GRAPH:
-        raise PopartError(f"{name!r} is a subgraph, and those are not supported")
     if kind == AttributeProto.INT and isinstance(value, str | DataType):
         value = helper.np_dtype_to_tensor_dtype(as_dtype(value))
     return make_attribute(name, value, kind)
@@ -160,7 +161,6 @@ def _typed(name: str, value: Any, schema_type: Any) -> AttributeProto:
 
 class AiGraphcore(Opset):
     def _definitions(self) -> Mapping[str, AnyOp]:
-        registry.transforms()  # The collectives come with the transforms that serve them.
         ops = registry.ops(GRAPHCORE_DOMAIN).values()
         return {op.builder_name: op for op in ops if op.builder_name and op.since <= self.version}
 
@@ -170,21 +170,34 @@ class AiGraphcore(Opset):
         signature = definition.signature
         statics = {camel_case(name): each for name, each in signature.statics.items()}
         leading = ["args"] if signature.arrays or signature.variadic else []
-        required = [*leading, *(name for name, each in statics.items() if each.required)]
+        required = [name for name, each in statics.items() if each.required]
         returned = inspect.get_annotations(definition.function, eval_str=True).get("return")
         fixed = len(get_args(returned)) if get_origin(returned) is tuple else 1
+        parameters = list(dict.fromkeys([*leading, *statics, "debugContext"]))
+        if 0 < len(arguments) <= len(parameters) and isinstance(arguments[-1], str):
+            # A name may follow the last argument that is given.
+            meant = statics.get(parameters[len(arguments) - 1])
+            if meant and str not in meant.kinds:
+                arguments, keywords = arguments[:-1], keywords | {"debugContext": arguments[-1]}
         with blame(definition.op_type):
-            given = _bind([*leading, *statics, "debugContext"], required, arguments, keywords)
+            given = _bind(parameters, required, arguments, keywords)
             inputs, name = given.pop("args", []), given.pop("debugContext", "")
             outputs = given.pop("numOutputs", fixed)
-            attributes = [
-                make_attribute(
-                    key, x, AttributeProto.FLOAT if float in statics[key].kinds else None
-                )
-                for key, x in given.items()
-            ]
+            if inputs and all(isinstance(each, list | tuple) for each in inputs):
+                outputs, width = len(inputs), max(map(len, inputs))  # A group for each output.
+                inputs = [x for each in inputs for x in (*each, *[""] * (width - len(each)))]
+            attributes = [_static(key, x, statics[key]) for key, x in given.items()]
+            if "commGroup" in statics and "commGroup" not in given:
+                scoped = self._draft.scoped_attributes.get(COMM_GROUP)
+                attributes += [make_attribute("commGroup", scoped)] if scoped else []
         self._draft.use_opset(GRAPHCORE_DOMAIN, self.version)
         made = self._draft.add_node(
             GRAPHCORE_DOMAIN, definition.op_type, inputs, attributes, outputs=outputs, name=name
         )
-        return made if fixed > 1 or "numOutputs" in statics else made[0]
+        return made if fixed != 1 or "numOutputs" in statics else made[0]
+
+
+def _static(name: str, value: Any, parameter: Parameter) -> AttributeProto:
+    if isinstance(value, list) and all(isinstance(each, list | tuple) for each in value):
+        value = [x for each in value for x in each]
+    return make_attribute(name, value, AttributeProto.FLOAT if float in parameter.kinds else None)

@@ -16,6 +16,7 @@ from popart.api.enums import (
     SyntheticDataMode,
     VirtualGraphMode,
 )
+from popart.api.logs import getLogger
 from popart.api.settings import (
     AccumulateOuterFragmentSettings,
     AutodiffSettings,
@@ -49,20 +50,15 @@ class EffectiveOptions(Settings):
 class TransformOptions(Settings):
     """These change a result or ask for an output. Setting one needs a transform that serves it."""
 
-    _enableRngStateManagement: bool = False
     accumulationFactor: int = 1
     automaticLossScalingSettings: AutomaticLossScalingSettings = field(
         default_factory=AutomaticLossScalingSettings
-    )
-    batchSerializationSettings: BatchSerializationSettings = field(
-        default_factory=BatchSerializationSettings
     )
     createImplicitPipeliningFwdOnlyProgram: bool = False
     customCodelets: list[str] = field(default_factory=list)
     dotChecks: set[str] = field(default_factory=set)
     enableDistributedReplicatedGraphs: bool = False
     enableFloatingPointChecks: bool = False
-    enableLoadAndOffloadRNGState: bool = False
     enablePipelining: bool = False
     enableStochasticRounding: bool = False
     experimentalSettings: ExperimentalSettings = field(default_factory=ExperimentalSettings)
@@ -116,6 +112,9 @@ class HintOptions(Settings):
     )
     aliasZeroCopy: bool = False
     autoRecomputation: RecomputationType = RecomputationType.NoRecompute
+    batchSerializationSettings: BatchSerializationSettings = field(
+        default_factory=BatchSerializationSettings
+    )
     executionPhaseSettings: ExecutionPhaseSettings = field(default_factory=ExecutionPhaseSettings)
     explicitRecomputation: bool = False
     numIOTiles: int = 0
@@ -165,6 +164,10 @@ class HintOptions(Settings):
     rearrangeStreamsOnHost: bool = False
     useHostCopyOps: bool = False
 
+    # Each session has a random state of its own in any case.
+    _enableRngStateManagement: bool = False
+    enableLoadAndOffloadRNGState: bool = False
+
     # Precision that PopART may trade for speed. Here the precise form is always used.
     enableNonStableSoftmax: bool = False
     enableStableNorm: bool = False
@@ -194,6 +197,12 @@ class HintOptions(Settings):
 class SessionOptions(EffectiveOptions, TransformOptions, HintOptions):
     """Every option of PopART's, with its default."""
 
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in _RENAMED and name in vars(self):
+            getLogger().warn("%s has been deprecated; set %s", name, _RENAMED[name])
+            setattr(self, _RENAMED[name], value)
+        super().__setattr__(name, value)
+
     def enableExplicitIR(self, enable: bool) -> None:
         self.useHostCopyOps = self.enableExplicitMainLoops = self.explicitRecomputation = enable
 
@@ -207,6 +216,10 @@ class SessionOptions(EffectiveOptions, TransformOptions, HintOptions):
         return self.replicatedGraphCount if self.enableReplicatedGraphs else 1
 
 
+_RENAMED = {
+    "prefetchBufferingDepthMap": "bufferingDepthMap",
+    "defaultPrefetchBufferingDepth": "defaultBufferingDepth",
+}
 _SWITCHES = {
     "accumulationFactor": "enableGradientAccumulation",
     "replicatedGraphCount": "enableReplicatedGraphs",

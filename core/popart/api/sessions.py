@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import os
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,13 +13,15 @@ from typing import Any
 import numpy as np
 
 from popart import feeds, names
-from popart.api.buffers import Binding, PyStepIO, PyWeightsIO
+from popart.api.buffers import BROADCAST, Binding, PyStepIO, PyWeightsIO
+from popart.api.callbacks import PyStepIOCallback
 from popart.api.dataflow import DataFlow
 from popart.api.devices import DeviceInfo
 from popart.api.enums import IrSerializationFormat, SyntheticDataMode
 from popart.api.host_weights import HostWeights
 from popart.api.options import SessionOptions
 from popart.api.patterns import Patterns
+from popart.api.reports import Reports
 from popart.api.serialisation import serialise
 from popart.api.tensors import InputShapeInfo, TensorInfo
 from popart.definitions.optimizer import Optimizer
@@ -118,10 +121,13 @@ class _Session:
             options=vars(self._options),
             synthetic=None if mode is SyntheticDataMode.Off else partial(_synthesise, mode),
             ranks=ranks,
+            anchors_follow_updates=True,
             ipus=self._session.device.ipus,
         )
         self._compiled = self._session.specialise(plan, _input_types(self._session.model, shapes))
         self._host = HostWeights(self._session, self._compiled.graph)
+        keys = (each.key for each in self._session.model.proto.metadata_props)
+        self._broadcast = {x.removeprefix(BROADCAST) for x in keys if x.startswith(BROADCAST)}
         self._awaits_weights = optimizer is not None and bool(self._session.weight_names)
 
     def _report_progress(self, done: int) -> None:
@@ -171,18 +177,24 @@ class _Session:
             self._compiled.prepare()
         self._report_progress(self._options.compilationProgressTotal)
 
-    def run(self, stepio: PyStepIO, debugName: str = "") -> None:
+    def run(self, stepio: PyStepIO | PyStepIOCallback, debugName: str = "") -> None:
         if self._awaits_weights:
             raise PopartError("call weightsFromHost() before run(), to send the weights to train")
         if self._compiled.plan.synthetic:
             self._host.device_has_run = True
             self._compiled.run((), ())
             return
+        if isinstance(stepio, PyStepIOCallback):
+            self._host.device_has_run = True
+            stepio.run(self._compiled, self._broadcast)
+            return
         _require("run", stepio, PyStepIO)
         binding = stepio.binding
         if binding is None or binding.compiled is not self._compiled:
             initializers = self._session.model.initializers
-            binding = stepio.binding = Binding(stepio, self._compiled, initializers)
+            binding = stepio.binding = Binding(
+                stepio, self._compiled, initializers, self._broadcast
+            )
         self._host.device_has_run = True
         binding.run()
 
@@ -193,6 +205,16 @@ class _Session:
     def getRandomSeed(self) -> int:
         low, high, _ = map(int, self._session.read(names.RANDOM_SEED))
         return high << 32 | low
+
+    def getRNGState(self) -> list[int]:
+        """All that decides the random numbers of later runs."""
+        return list(map(int, self._session.read(names.RANDOM_SEED)))
+
+    def setRNGState(self, rngValue: Sequence[int]) -> None:
+        self._session.write({names.RANDOM_SEED: np.array(rngValue)})
+
+    def loadEngineAndConnectStreams(self) -> None:
+        self._compiled.prepare()
 
     def weightsFromHost(self) -> None:
         """Give the device the host's copy of the weights and of the optimizer's state."""
@@ -238,16 +260,17 @@ class _Session:
     def modelToHost(self, filename: str | os.PathLike[str]) -> None:
         """Save the model, atomically, with the device's weights and optimizer state."""
         self._host.check_sent()
+        self._host.from_device()  # As in PopART: a later weightsFromHost must not undo training.
         self._compiled.plan.ranks.on_first(partial(self._save, filename))
 
     def _save(self, filename: str | os.PathLike[str]) -> None:
         state = [*self._host.state_names, *self._host.random_state]
         saved = [] if self._options.disableOptimizerStateTensorStreams else state
         model = with_state(self._session.model, {name: self._session.read(name) for name in saved})
-        save_model(model, self._session.weights(), filename)
+        save_model(model, self._session.weights(), filename, typed=True)
 
 
-class InferenceSession(_Session):
+class InferenceSession(Reports, _Session):
     def __init__(
         self,
         fnModel: ModelSource,
@@ -261,7 +284,7 @@ class InferenceSession(_Session):
         super().__init__(fnModel, dataFlow, deviceInfo, inputShapeInfo, patterns, userOptions, name)
 
 
-class TrainingSession(_Session):
+class TrainingSession(Reports, _Session):
     def __init__(
         self,
         fnModel: ModelSource,

@@ -103,12 +103,51 @@ class ReplicatedCollectivesSettings(Settings):
     mergeAllGatherCollectives: bool = False
 
 
-@dataclass
-class TensorLocation(Settings):
+@dataclass(init=False)
+class Overloaded(Settings):
+    """PopART has several constructors for these, so an argument's type says which field it is."""
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        unset = {each.name: each.default for each in fields(self)}
+        vars(self).update(unset)
+        for value in arguments:
+            kind = type(value) if isinstance(value, Enum) else type(None)
+            name = next((name for name, default in unset.items() if type(default) is kind), None)
+            if name is None:
+                raise PopartError(f"{type(self).__name__} has no further field for {value!r}")
+            del unset[name]
+            setattr(self, name, value)
+        for name, value in keywords.items():
+            setattr(self, name, value)
+
+
+@dataclass(init=False)
+class TensorLocation(Overloaded):
     storage: enums.TensorStorage = enums.TensorStorage.OnChip
+    loadTileSet: enums.TileSet = enums.TileSet.Compute
+    storageTileSet: enums.TileSet = enums.TileSet.Compute
     replicatedTensorSharding: enums.ReplicatedTensorSharding = enums.ReplicatedTensorSharding.Off
-    loadTileSet: enums.TileSet = field(default=enums.TileSet.Compute, kw_only=True)
-    storageTileSet: enums.TileSet = field(default=enums.TileSet.Compute, kw_only=True)
+    shardingDomain: tuple[int, int] | None = None
+
+
+@dataclass(init=False)
+class InputSettings(Overloaded):
+    """The tile set and the exchange strategy are hints."""
+
+    tileSet: enums.TileSet = enums.TileSet.Compute
+    exchangeStrategy: enums.ExchangeStrategy = enums.ExchangeStrategy.JustInTime
+    replicatedStreamMode: enums.ReplicatedStreamMode = enums.ReplicatedStreamMode.Replicate
+
+
+@dataclass(init=False)
+class VariableSettings(Overloaded):
+    sharedVariableDomain: tuple[int, int] | None = None
+    retrievalMode: enums.VariableRetrievalMode = enums.VariableRetrievalMode.OnePerGroup
+
+    def check(self) -> None:
+        each_replica = self.retrievalMode is enums.VariableRetrievalMode.AllReplicas
+        if each_replica or (self.sharedVariableDomain or [0])[0]:
+            raise PopartError(f"all replicas share one value of a weight, which rules out {self}")
 
 
 @dataclass

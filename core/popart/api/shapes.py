@@ -12,7 +12,7 @@ from popart.errors import PopartError
 from popart.ir.graph import Graph
 from popart.onnx_io.importer import import_node
 from popart.onnx_io.model import DeclaredType, describe, is_constant
-from popart.onnx_io.protos import domain_of
+from popart.onnx_io.protos import domain_of, reads, subgraphs
 from popart.primitives import SMALL_CONSTANT
 from popart.registry import registry
 from popart.tensor_type import NDArray, TensorType, is_float
@@ -25,9 +25,10 @@ def type_proto(type: TensorType) -> onnx.TypeProto:
 class Shapes:
     """Traces each node as a session would. Where that cannot be done, ONNX's own rules serve."""
 
-    def __init__(self, opsets: dict[str, int]) -> None:
-        self._graph = Graph(opsets=opsets)
-        self.types: dict[str, onnx.TypeProto] = {}
+    def __init__(self, opsets: dict[str, int], outer: Shapes | None = None) -> None:
+        # Names are unique among a model's graphs, so they can share these.
+        self._graph: Graph = outer._graph if outer else Graph(opsets=opsets)
+        self.types: dict[str, onnx.TypeProto] = outer.types if outer else {}
         """The tensors that something is known about."""
 
     def declared(self, name: str) -> DeclaredType | None:
@@ -36,7 +37,8 @@ class Shapes:
         return DeclaredType.of(helper.make_value_info(name, self.types[name]))
 
     def add_tensor(self, name: str, type: onnx.TypeProto) -> None:
-        self.types[name] = type
+        if type.WhichOneof("value"):
+            self.types[name] = type
         if (declared := self.declared(name)) and declared.shape is not None:
             sizes = tuple(size for size in declared.shape if isinstance(size, int))
             if sizes == declared.shape:
@@ -57,7 +59,7 @@ class Shapes:
         self._forget(outputs)
         failure = None
         defined = is_constant(node) or registry.find_op(domain, node.op_type, opset)
-        if defined and all(name in self._graph.tensors for name in filter(None, node.input)):
+        if defined and all(name in self._graph.tensors for name in filter(None, reads(node))):
             try:
                 import_node(self._graph, node)
             except PopartError as error:
@@ -76,7 +78,8 @@ class Shapes:
                 failure = None
                 for name in inferred.keys() & outputs:
                     self.add_tensor(name, inferred[name])
-        if failure and strict:
+        # What a subgraph needs to know may come only with a session.
+        if failure and strict and not subgraphs(node):
             raise failure
 
     def _forget(self, names: list[str]) -> None:

@@ -53,6 +53,7 @@ class Graph:
     gradients: dict[str, Root] = field(default_factory=dict)
     """Between autodiff and the optimizer, the gradient of each weight that trains."""
     _nodes: dict[Node, None] = field(default_factory=dict)
+    _folded: list[Node] = field(default_factory=list)
     _identifiers: count[int] = field(default_factory=lambda: count(100))
 
     def __contains__(self, node: Node) -> bool:
@@ -157,11 +158,14 @@ class Graph:
         for index, var in enumerate(node.program.outputs):
             output = (outputs[index] if outputs else "") or f"{op.op_type}:{index}__t{identifier}"
             node.outputs.append(self._declare(output, var.type, producer=node))
-        for index, value in enumerate(inputs):
+        self._attach(node)
+        return node
+
+    def _attach(self, node: Node) -> None:
+        for index, value in enumerate(node.inputs):
             if value is not None:
                 value.uses[node, index] = None
         self._nodes[node] = None
-        return node
 
     def add_program(
         self, op_type: str, program: Program, inputs: Sequence[Value], **details: Any
@@ -197,7 +201,31 @@ class Graph:
         for value, result in zip(node.outputs, results, strict=True):
             value.producer, value.constant = None, result
         self._detach(node)
+        self._folded.append(node)
         return True
+
+    def unfold(self, sources: Iterable[Value] = (), op_type: str = "") -> None:
+        """Bring back the folded nodes that are of `op_type` or follow from those or `sources`.
+
+        A gradient can then reach a constant, and a pass can change what such an op means.
+        """
+        fed = set(sources)
+        for node in self._folded:
+            if node not in self and (node.op_type == op_type or not fed.isdisjoint(node.operands)):
+                self._attach(node)
+                self._retrace(node)
+                fed.update(node.outputs)
+                for value in node.outputs:
+                    value.producer, value.constant = node, None
+                    for consumer in value.consumers:
+                        self._retrace(consumer)
+        self._folded = [node for node in self._folded if node not in self]
+
+    def _retrace(self, node: Node) -> None:
+        """A constant that the node no longer reads may have been folded into its trace."""
+        described, call = list(map(_describe, node.inputs)), node.call
+        node.call = Call(node.op, described, node.attrs, call.outputs, call.stream)
+        node.program = forward_program(node.call)
 
     def set_input(self, node: Node, index: int, value: Value) -> None:
         old = node.inputs[index]
@@ -207,10 +235,7 @@ class Graph:
         node.inputs[index] = value
         value.uses[node, index] = None
         if old.constant is not None:
-            # The old constant may have been folded into the trace.
-            described, call = list(map(_describe, node.inputs)), node.call
-            node.call = Call(node.op, described, node.attrs, call.outputs, call.stream)
-            node.program = forward_program(node.call)
+            self._retrace(node)
 
     def replace(self, old: Value, new: Value) -> None:
         """Give all of `old`'s consumers and roots to `new`."""
@@ -239,7 +264,8 @@ class Graph:
         stack = list(candidates)
         while stack:
             node = stack.pop()
-            if node in self and not any(value.is_used for value in node.outputs):
+            # A node without outputs is there for its effect.
+            if node in self and node.outputs and not any(x.is_used for x in node.outputs):
                 self._detach(node)
                 stack += [value.producer for value in node.operands if value.producer]
                 for value in node.outputs:
@@ -250,11 +276,15 @@ class Graph:
     def prune(self) -> None:
         """Remove every node and constant that no anchor, update or loss needs."""
         self.remove_dead(self._nodes)
+        state = {
+            name: x for name, x in self.tensors.items() if name in self.variables or x.following
+        }
         self.tensors = {
             name: value
             for name, value in self.tensors.items()
             if value.is_used or (value.constant is None and value.name == name)
-        } | {name: root.value for name, root in self.anchors.items()}
+        } | {name: state.get(name, root.value) for name, root in self.anchors.items()}
+        self._folded.clear()
 
     def __str__(self) -> str:
         def line(node: Node) -> str:

@@ -68,7 +68,9 @@ def bind(
         formals += formals[-1:] * len(inputs)
     for index, item in enumerate(inputs):
         formal = formals[index] if index < len(formals) else Formal("", None, False)
-        if isinstance(item, Value) and formal.type_parameter:
+        # Statistics are often kept wider than the data, which ONNX allows only from opset 15.
+        is_statistic = bool(op.updates) and index >= len(op.signature.arrays) - len(op.settings)
+        if isinstance(item, Value) and formal.type_parameter and not is_statistic:
             first = typed.setdefault(formal.type_parameter, item)
             if first.dtype != item.dtype:
                 raise PopartError(f"needs inputs of one element type, got {first} and {item}")

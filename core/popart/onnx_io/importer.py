@@ -33,10 +33,11 @@ def import_model(
     """
     name = model.proto.graph.name
     graph = Graph(name if name and "BuilderGraph_" not in name else "maingraph", dict(model.opsets))
+    assigned = _assigned(model)
     for name, data in model.initializers.items():
         if name in input_types:
             continue
-        if name in weights:
+        if name in weights or name in assigned:
             graph.variable(name, data, is_weight=True)
         else:
             graph.add_constant(data, name)
@@ -53,6 +54,17 @@ def import_model(
         name: item for name, item in items.items() if item is None or isinstance(item, tuple)
     }
     return graph, shared.questions
+
+
+def _assigned(model: OnnxModel) -> set[str]:
+    """The tensors that ops write to, other than statistics. These can never be constants."""
+    return {
+        name
+        for node in model.nodes()
+        if (op := model.op_of(node)) and op.updates
+        for parameter, name in zip(op.signature.array_names, node.input, strict=False)
+        if parameter in op.updates.values() and parameter not in op.settings
+    }
 
 
 def _scope(shared: Import, items: dict[str, Item], differentiated: bool = True) -> Scope:

@@ -30,7 +30,7 @@ class _Names:
 
 
 def with_separate_statistics(model: OnnxModel) -> OnnxModel:
-    """Give each input that an op updates an initializer of its own.
+    """Give each statistic that an op updates an initializer of its own.
 
     Exporters merge initializers that happen to be equal, such as a fresh layer's variance and
     scale, directly or through Identity nodes. Updating one must not overwrite the other.
@@ -41,7 +41,7 @@ def with_separate_statistics(model: OnnxModel) -> OnnxModel:
         for number, node in enumerate(graph.node)
         if (op := model.op_of(node))
         for index, name in op.updates.items()
-        if index < len(node.output)
+        if index < len(node.output) and name in op.settings
     ]
     uses = Counter(name for node in graph.node for name in reads(node))
     uses.subtract(graph.node[number].input[index] for number, index in updated)

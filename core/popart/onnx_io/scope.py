@@ -118,6 +118,10 @@ class Scope(Expander):
         outputs = [f"{self._within(label)}{index}" for index in range(count)]
         return self._add(op, operands, {}, outputs).outputs
 
+    def effect(self, op: AnyOp, inputs: Sequence[Value], **attrs: Any) -> None:
+        """Add a node that has no outputs, and so is never removed."""
+        self._add(op, inputs, attrs, [])
+
     def inline(self, label: str, graph: onnx.GraphProto, arguments: Sequence[Item]) -> list[Item]:
         """Add a subgraph's nodes to the graph, and return its outputs.
 

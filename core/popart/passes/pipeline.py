@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import warnings
 from graphlib import CycleError, TopologicalSorter
 from itertools import pairwise
@@ -31,6 +32,7 @@ def _differentiated(plan: Plan) -> list[str]:
 def _objective(graph: Graph, plan: Plan) -> None:
     if plan.extend:
         plan.extend(graph)
+    graph.unfold(filter(None, map(graph.tensors.get, _differentiated(plan))))
     if plan.loss is not None:
         loss = graph.tensor(plan.loss)
         if loss.type.size != 1 or not is_float(loss.dtype):
@@ -42,7 +44,8 @@ def _objective(graph: Graph, plan: Plan) -> None:
 
 def _forward_patterns(graph: Graph, plan: Plan) -> None:
     # A rewrite keeps a tensor's value but not its gradient, which depends on what reads it.
-    if not any(graph.tensor(name).producer for name in _differentiated(plan)):
+    sources = map(graph.tensor, _differentiated(plan))
+    if not any(value.producer or value.constant is not None for value in sources):
         _patterns(graph, plan)
 
 
@@ -122,6 +125,12 @@ def _patterns(graph: Graph, plan: Plan) -> None:
 def _prune(graph: Graph, plan: Plan) -> None:
     for name in plan.anchors:
         graph.anchor(name)
+        variable, latest = graph.variables.get(name), graph.tensors[name].following
+        if variable and plan.micro_batches == 1:
+            latest = variable.updated
+        if latest and plan.anchors_follow_updates:
+            graph.anchors[name].release()
+            graph.anchors[name] = Root(latest.value)
     graph.prune()
 
 
@@ -159,4 +168,5 @@ def ordered_passes() -> list[Transform]:
 
 def run_passes(graph: Graph, plan: Plan) -> None:
     for each in ordered_passes():
+        logging.getLogger("popart.ir").debug("Running the pass %s", each.name)
         each.function(graph, plan)

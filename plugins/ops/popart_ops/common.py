@@ -1,15 +1,33 @@
 """What ops of several families and domains share."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 from onnx import TensorProto, helper
 
 from popart.array import Array, Operand, maximum, minimum, pad
-from popart.plugin import FLOAT32, FLOAT64, DType, PopartError, op, quoted
+from popart.plugin import FLOAT32, FLOAT64, DType, Graph, Node, PopartError, Value, op, quoted
 
 inner_op = partial(op, domain="")
 """Defines a part of an op that has a hand-written gradient. No model can name it."""
+
+graphcore_op = partial(op, domain="ai.graphcore")
+
+
+def remake(
+    graph: Graph, node: Node, inputs: Sequence[Value | None], attrs: Mapping[str, Any]
+) -> None:
+    """Put a node of the same op, with other inputs or attributes, in the place of `node`."""
+    outputs = [value.name for value in node.outputs]
+    made = graph.add_node(
+        node.op, inputs, attrs, outputs=outputs, name=node.name, placement=node.placement
+    )
+    made.annotations = node.annotations
+    for old, new in zip(node.outputs, made.outputs, strict=True):
+        graph.replace(old, new)
+        graph.swap_names(old, new)
+    graph.remove_dead([node])
 
 
 def one_of(name: str, value: str, choices: Collection[str]) -> str:

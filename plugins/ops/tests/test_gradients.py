@@ -75,6 +75,7 @@ BOXES = np.array([[0.3, 0.6, 3.4, 2.9], [-1.7, 1.2, 1.4, 5.3]])
 PLACES = [[1, 0, 1], [1, -1, 2]]
 WINDOW = {"kernel_shape": [3, 2], "strides": [2, 1], "pads": [1, 0, 1, 1], "dilations": [1, 2]}
 
+WINDOW = {"axes": [0, 1], "sizes": [2, 2]}
 CASES = [
     *(case(name, real(2, 3, 4)) for name in ANYWHERE.split()),
     *(case(name, positive(5)) for name in ("Sqrt", "Log", "Log1p", "Reciprocal")),
@@ -248,6 +249,39 @@ CASES = [
     graphcore("L1", real(2, 3), **{"lambda": 0.25}),
     graphcore("Nll", positive(4, 2, 3), LABELS, ignoreIndex=1),
     graphcore("Nll", real(4, 2, 3), LABELS, inputIsLogProbability=1, reduction="None"),
+    *(graphcore(name, real(6)) for name in ["TensorRemap", "Round", "NearbyInt"]),
+    *(graphcore(name, real(2, 3), positive(3)) for name in ["Atan2", "Fmod", "Remainder"]),
+    graphcore("IncrementMod", real(5), increment=0.5, modulus=3.0),
+    graphcore("ScaledAdd", real(2, 3), real(2, 3), real(1), real(1)),
+    graphcore("NormalizeImage", real(1, 2, 2, 3), real(3), real(3), scale=0.5),
+    graphcore("Reshape", real(2, 3), shape=[3, -1]),
+    graphcore("DepthToSpace", real(1, 4, 1, 2), blocksize=2, mode="CRD"),
+    graphcore("Reverse", real(2, 3), dimensions=[1]),
+    graphcore("Slice", real(2, 4), starts=[1], ends=[3], axes=[1]),
+    graphcore("Subsample", real(3, 4), strides=[2, 3]),
+    *(graphcore(f"Dynamic{x}", real(3, 4), [1, 2], **WINDOW) for x in ["Slice", "Zero"]),
+    *(
+        graphcore(f"Dynamic{x}", real(3, 4), [1, 2], real(2, 2), **WINDOW)
+        for x in ["Update", "Add"]
+    ),
+    graphcore("SequenceSlice", real(5, 2), real(4, 2), [2, 1], [0, 4], [2, 0]),
+    graphcore("Sort", real(2, 4), descending=1),
+    graphcore("ReduceMedian", real(2, 3, 2), axes=[0, 1]),
+    graphcore("GroupedGather", real(2, 3, 2), [[0, 0], [2, 1]], axis=1, group_size=2),
+    *(
+        graphcore("ScatterReduce", real(4, 2), [0, 2, 0, 2], axis=0, axis_size=3, reduction=how)
+        for how in ["sum", "max", "min", "mul", "none"]
+    ),
+    graphcore("GroupedScatterReduce", real(2, 2), [[0, 0], [2, 1]], axis_size=3, group_size=2),
+    graphcore("BatchNormalization", real(4, 2), *real(3, 2), positive(2), outputs=3),
+    graphcore("GroupNormalization", real(2, 4, 3), *real(2, 4), num_groups=2, outputs=3),
+    graphcore("ShapedDropout", real(4, 3), True, shape=[4, 1]),
+    graphcore("LSTM", real(3, 2, 2), real(4, 5, 3) / 2, real(4, 3), real(2, 2, 3), outputs=2),
+    graphcore("MultiConv", real(1, 2, 3), real(2, 2, 2), real(2), inDilations=[2], outPads=[1, 0]),
+    graphcore("SplineBasis", positive(3, 2) / 2.1, [5, 4], [1, 0], degree=3),
+    graphcore("SplineWeighting", real(2, 2), real(3, 2, 2), real(2, 2), [[0, 1], [2, 2]]),
+    graphcore("Ctc", real(4, 2, 3), [[1, 1], [2, 0]], [4, 3], [2, 1]),
+    graphcore("CopyVarUpdate", real(3), real(3)),
 ]
 
 # These make no float from a float, apart from Detach, whose gradient is not its derivative.
@@ -255,7 +289,8 @@ WITHOUT_DERIVATIVE = """Equal Less Greater LessOrEqual GreaterOrEqual And Or Xor
     BitwiseOr BitwiseXor BitwiseNot BitShift IsNaN IsInf ArgMax ArgMin Shape Size ConstantOfShape
     Range Detach EyeLike BitCast RandomNormal RandomNormalLike RandomUniform RandomUniformLike
     Bernoulli Multinomial HannWindow HammingWindow BlackmanWindow MelWeightMatrix TfIdfVectorizer
-    DequantizePacked Binarizer LabelEncoder TreeEnsemble RegexFullMatch StringConcat"""
+    DequantizePacked Binarizer LabelEncoder TreeEnsemble RegexFullMatch StringConcat
+    Abort Bucketize BitwiseXnor Init"""
 # Their gradient is not their derivative either, and test_quantisation.py checks it.
 STRAIGHT_THROUGH = """QuantizeLinear DynamicQuantizeLinear QLinearConv QLinearMatMul ConvInteger
     MatMulInteger"""
@@ -263,7 +298,7 @@ STRAIGHT_THROUGH = """QuantizeLinear DynamicQuantizeLinear QLinearConv QLinearMa
 BUILD_NODES = """If Loop Scan SequenceMap Gradient Compress Unique NonZero NonMaxSuppression
     ImageDecoder StringNormalizer StringSplit Optional OptionalGetElement OptionalHasElement
     SequenceAt SequenceConstruct SequenceEmpty SequenceErase SequenceInsert SequenceLength
-    SplitToSequence ConcatFromSequence"""
+    SplitToSequence ConcatFromSequence Call PackedDataBlock PrintTensor"""
 
 
 def test_every_differentiable_op_has_a_case():
@@ -345,6 +380,7 @@ def at_corners():
         # These give a tie to its first element, which no slope shows. test_extremes.py has them.
         op_type, _, attributes, *_ = each.values[0]
         picks = op_type in ("MaxPool", "MaxRoiPool", "TopK") or attributes.get("mode") == "max"
+        picks |= op_type in ("Sort", "ReduceMedian")
         if corner == "large" or not picks:
             yield pytest.param(*each.values, corner, id=f"{each.id}-{corner}")
 

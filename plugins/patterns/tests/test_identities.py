@@ -78,7 +78,7 @@ def test_an_idle_op_becomes_identity(idle):
     "body",
     [
         "y = ReduceMin<axes = [0], keepdims = 0>(x)",
-        "y = Transpose(x)",
+        "a = Concat<axis = 0>(x, x) y = Transpose(a)",
         "y = Pad<pads = [0, 1, 0, -1]>(x)",
         "a = Cast<to = 6>(x) y = Cast<to = 1>(a)",
         "y = ai.graphcore.Detach(x)",

@@ -5,21 +5,23 @@ from popart_transforms import (
     accumulation,
     collectives,
     copies,
+    diagnostics,
     loss_scaling,
     placement,
     recomputation,
     replication,
     rounding,
+    serialisation,
     sharding,
 )
 
 
 @hookimpl
 def popart_transforms() -> list[Transform]:
-    return defined_in(
+    return diagnostics.DRAWINGS + defined_in(
         Transform,
         *(placement, loss_scaling, accumulation, collectives, replication),
-        *(rounding, sharding, recomputation, copies),
+        *(rounding, sharding, recomputation, copies, diagnostics, serialisation),
     )
 
 

@@ -37,6 +37,7 @@ from popart_transforms.editing import (
 # with the weights' gradients, and so are added up over micro-batches, replicas and ranks.
 _COUNTS = RESERVED_PREFIXES["AutomaticLossScale"]
 _AGE, _FINITE = f"{LOSS_SCALE_FACTOR}_age", f"{LOSS_SCALE_FACTOR}_finite"
+_FINAL = "finalLossScale"
 # Gradients that are always zero, or never finite, would otherwise drive the factor out of range.
 _LIMIT = 2.0**24
 
@@ -67,12 +68,13 @@ def track(graph: Graph, plan: Plan) -> None:
     factor = graph.variable(
         LOSS_SCALE_FACTOR, np.ones((), FLOAT32), owner=next(iter(graph.gradients))
     )
-    scaled = graph.apply(
-        "LossGrad",
-        lambda x, factor: (widened(x) * factor).astype(x.dtype),
-        [seed, factor],
-        placement=placement_of(loss),
-    )
+    # Taken before it is rounded: a scale too large for the loss's type must be able to come down.
+    assert plan.optimizer is not None
+    fixed = np.array(plan.optimizer.loss_scaling.value, FLOAT32)
+    scale = seed.producer.operands[0] if seed.producer else graph.add_constant(fixed)
+    apply = partial(graph.apply, placement=placement_of(loss))
+    final = apply("Mul", operator.mul, [scale, factor], outputs=[_FINAL])
+    scaled = apply("LossGrad", lambda x: x.astype(seed.dtype).reshape(seed.shape), [final])
     graph.replace(seed, scaled)
     graph.swap_names(seed, scaled)
     tracked = [scaled if x is seed else x for x in tracked]
@@ -122,7 +124,8 @@ def adjust(graph: Graph, plan: Plan) -> None:
         return
     settings, place = _settings(plan), once(counts.value)
     variable = graph.variables[LOSS_SCALE_FACTOR]
-    factor, age = variable.value, graph.variable(_AGE, np.zeros((), np.int32), owner=variable.owner)
+    due = np.array(settings.updatePeriod - 1, np.int32)  # The first update adjusts the factor.
+    factor, age = variable.value, graph.variable(_AGE, due, owner=variable.owner)
     flags = []
     for root in graph.gradients.values():
         details = {"placement": once(root.value)}

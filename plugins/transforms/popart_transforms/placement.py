@@ -5,7 +5,7 @@ from __future__ import annotations
 from bisect import bisect
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import accumulate
+from itertools import accumulate, groupby
 from math import prod
 
 from popart import primitives as p
@@ -152,7 +152,9 @@ def _check_pipeline(nodes: Sequence[Node], plan: Plan) -> None:
         )
     for stage in set(range(max(first))) - first.keys():
         raise PopartError(f"pipeline stages must have no gaps, but stage {stage} has no op")
-    stages = len(first) if plan.loss is None else 2 * len(first) - 1
+    # PopART counts neighbouring stages on one virtual graph as one.
+    forward = len(list(groupby(first[stage].placement.virtual_graph for stage in sorted(first))))
+    stages = forward if plan.loss is None else 2 * forward - 1
     accumulates = plan.options["enableGradientAccumulation"]
     count = plan.micro_batches if accumulates else plan.batches_per_step
     if count < stages:

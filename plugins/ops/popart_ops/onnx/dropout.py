@@ -7,7 +7,7 @@ from onnx import NodeProto
 
 from popart.array import Array, Random, full, where
 from popart.plugin import BOOL, Graph, NDArray, Plan, PopartError, op, transform
-from popart_ops.common import single
+from popart_ops.common import remake, single
 from popart_ops.onnx.random import seeded
 
 
@@ -55,18 +55,7 @@ def switch_on_for_training(graph: Graph, plan: Plan) -> None:
     """Until opset 12 a Dropout has no `training_mode`, and drops whenever it is being trained."""
     if plan.optimizer is None or plan.inference_mode or graph.opsets.get(dropout.domain, 1) >= 12:
         return
+    graph.unfold(op_type=dropout.op_type)
     for node in graph.ops_of_type(dropout.op_type):
         if node.op in (dropout, dropout_with_numeric_mask):
-            active = graph.add_node(
-                node.op,
-                [node.inputs[0], graph.add_constant(np.array(True))],
-                node.attrs,
-                outputs=[value.name for value in node.outputs],
-                name=node.name,
-                placement=node.placement,
-            )
-            active.annotations = node.annotations
-            for old, new in zip(node.outputs, active.outputs, strict=True):
-                graph.replace(old, new)
-                graph.swap_names(old, new)
-            graph.remove_dead([node])
+            remake(graph, node, [node.inputs[0], graph.add_constant(np.array(True))], node.attrs)

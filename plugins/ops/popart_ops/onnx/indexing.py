@@ -106,7 +106,8 @@ def scatter_elements(
 
 @op("Scatter")
 def scatter(data: Array, indices: Array, updates: Array, *, axis: int = 0) -> Array:
-    return scatter_elements(data, indices, updates, axis=axis)
+    """PopART, like PyTorch, leaves out the updates that lie beyond the indices."""
+    return scatter_elements(data, indices, updates[tuple(map(slice, indices.shape))], axis=axis)
 
 
 @op("ScatterND")

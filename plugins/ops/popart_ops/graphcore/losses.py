@@ -1,19 +1,12 @@
-"""The ops of the `ai.graphcore` domain, which PopART programs build with `aiGraphcore`."""
+"""PopART's losses."""
 
-import sys
-from functools import partial
-
-from popart import array
-from popart.array import Array, chain, log, maximum, stop_gradient, where
-from popart.plugin import FLOAT16, AnyOp, Op, defined_in, hookimpl, op
-from popart_ops.common import inner_op, one_of
-from popart_ops.onnx import activations
+from popart.array import Array, chain, log, maximum, where
+from popart.plugin import FLOAT16
+from popart_ops.common import graphcore_op, inner_op, one_of
 from popart_ops.onnx.losses import average, labelled
 
-graphcore_op = partial(op, domain="ai.graphcore")
 
-
-def _reduced(losses: Array, reduction: str) -> Array:
+def reduced(losses: Array, reduction: str) -> Array:
     if one_of("reduction", reduction, ("Sum", "Mean", "None")) == "None":
         return losses
     return (losses.sum() if reduction == "Sum" else losses.mean()).astype(losses.dtype)
@@ -21,12 +14,12 @@ def _reduced(losses: Array, reduction: str) -> Array:
 
 @graphcore_op("L1", builder_name="l1loss")
 def l1_loss(x: Array, *, lambda_: float, reduction: str = "Mean") -> Array:
-    return _reduced(abs(x), reduction) * lambda_
+    return reduced(abs(x), reduction) * lambda_
 
 
 @graphcore_op("IdentityLoss", builder_name="identityloss")
 def identity_loss(x: Array, *, reduction: str = "Mean") -> Array:
-    return _reduced(x, reduction)
+    return reduced(x, reduction)
 
 
 # PopART's floors on a probability: one for the loss, a lower one for its gradient, and for both
@@ -59,54 +52,8 @@ def nll_loss(
     picked = where(chosen, probabilities, 0).sum(-1)
     losses = -(picked if input_is_log_probability else _floored_log(picked))
     if ignore_index is None:
-        return _reduced(losses, reduction)
+        return reduced(losses, reduction)
     losses = where(counted, losses, 0)
     if reduction == "Mean":
         return average(losses, maximum(counted.sum(), 1))
-    return _reduced(losses, reduction)
-
-
-@graphcore_op("Scale", builder_name="scale")
-def scaled(x: Array, *, scale: float) -> Array:
-    return (x * scale).astype(x.dtype)
-
-
-@graphcore_op("Detach", builder_name="detach")
-def detach(x: Array) -> Array:
-    return stop_gradient(x)
-
-
-@graphcore_op("Nop", builder_name="nop")
-def nop(x: Array) -> Array:
-    return x
-
-
-@graphcore_op("Gelu", builder_name="gelu")
-def gelu(x: Array) -> Array:
-    """Unlike ONNX's Gelu, this is the approximation by tanh."""
-    return activations.gelu(x, approximate="tanh")
-
-
-@graphcore_op("GeluErf", builder_name="geluerf")
-def gelu_erf(x: Array) -> Array:
-    return activations.gelu(x)
-
-
-@graphcore_op("Swish", builder_name="swish")
-def swish(x: Array) -> Array:
-    return activations.swish(x)
-
-
-@graphcore_op("Expm1", builder_name="expm1")
-def expm1(x: Array) -> Array:
-    return array.expm1(x)
-
-
-@graphcore_op("Log1p", builder_name="log1p")
-def log1p(x: Array) -> Array:
-    return array.log1p(x)
-
-
-@hookimpl
-def popart_ops() -> list[AnyOp]:
-    return defined_in(Op, sys.modules[__name__])
+    return reduced(losses, reduction)
