@@ -8,10 +8,23 @@ import tomllib
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
+from popart.array import Array
 from popart.passes.pipeline import ordered_passes
-from popart.plugin import PopartError, op, pattern, registry, transform
+from popart.plugin import (
+    FLOAT32,
+    Anchor,
+    Plan,
+    PopartError,
+    Session,
+    TensorType,
+    op,
+    pattern,
+    registry,
+    transform,
+)
 
 GUIDE = (Path(__file__).parents[1] / "docs" / "plugins.md").read_text()
 
@@ -144,14 +157,84 @@ def test_core_alone_builds_models_and_says_what_is_missing(tmp_path):
             "from popart.plugin import hookimpl\n@hookimpl\ndef popart_device(): ...",
             "popart_device",
         ),
+        ("POPART_API_VERSION = 99", "needs version 99 of the plugin API"),
+        ("def popart_devices(): ...", "under @hookimpl"),
     ],
 )
 def test_a_broken_plugin_is_named_and_harms_no_other(tmp_path, source, cause):
     install(tmp_path, source, {"popart.devices": {"broken": "acme_plugin"}})
     attempts = "lambda: registry.device('broken'), lambda: registry.device('reference')"
     [message] = run(tmp_path, f"{ERRORS}\nprint(json.dumps(errors({attempts})))")
-    assert "plugin 'acme_plugin' failed to load" in message
+    assert "plugin 'acme_plugin' (package 'acme-plugin') failed to load" in message
     assert cause in message
+
+
+TRAIN_AND_LIST = """
+import contextlib, io, warnings
+import numpy as np, onnx
+from popart_tools.cli import main
+
+model = onnx.parser.parse_model('''<ir_version: 8, opset_import: ["" : 17]>
+    g (float[1] x) => (float[1] y) <float[1] w = {-2}> { t = Mul(x, w) y = Abs(t) }''')
+with warnings.catch_warnings(record=True) as caught:
+    loss = popart.Trainer(model, "l1", device="reference").step({"x": [3], "labels": [0]})
+with contextlib.redirect_stdout(io.StringIO()) as listing:
+    status = main(["plugins"])
+print(json.dumps([loss, [str(each.message) for each in caught], status, listing.getvalue()]))
+"""
+
+RIVAL = """
+from popart.plugin import hookimpl, op
+
+@hookimpl
+def popart_ops():
+    return [op("Abs", since=SINCE)(lambda x: x)]
+""".replace("SINCE", str(registry.op("ai.onnx", "Abs", 17).since))
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"), [("import not_there", "not_there"), (RIVAL, "two plugins define 'Abs'")]
+)
+def test_a_faulty_plugin_that_every_model_loads_stops_no_work(tmp_path, source, cause):
+    names = {"popart.ops": "ai.onnx", "popart.patterns": "acme", "popart.transforms": "acme"}
+    install(tmp_path, source, {group: {name: "acme_plugin"} for group, name in names.items()})
+    loss, [warning], status, listing = run(tmp_path, ERRORS + TRAIN_AND_LIST)
+    assert (loss, status) == (6, 1)
+    assert cause in warning
+    assert "'acme_plugin'" in warning
+    assert warning in listing
+
+
+def test_a_script_may_define_a_name_again():
+    old, new = (op("Cell", domain="test.notebook")(lambda x: x) for _ in range(2))
+    with registry.registered(old):
+        with registry.registered(new):
+            assert registry.op("test.notebook", "Cell", 1) is new
+        assert registry.op("test.notebook", "Cell", 1) is old
+
+
+def test_a_new_op_is_ten_lines_and_fuses_like_a_built_in_one():
+    source = GUIDE[GUIDE.index('@op("SoftHinge"') : GUIDE.index("@hookimpl\ndef popart_ops")]
+    assert len(source.strip().splitlines()) <= 10
+    exec(blocks("python"), guide := {})
+
+    def kernels(middle):
+        model = onnx.parser.parse_model(
+            '<ir_version: 8, opset_import: ["" : 17, "org.acme" : 1]>'
+            "g (float[64] x) => (float[64] y)"
+            f"{{ a = Tanh(x) b = {middle}(a) y = Mul(b, x) }}"
+        )
+        session = Session(model, "cpu")
+        plan = Plan(
+            dict.fromkeys(["y", "Gradient___x"], Anchor()),
+            extend=lambda graph: graph.apply("Sum", Array.sum, [graph.tensor("y")], outputs=["l"]),
+            loss="l",
+        )
+        step = session.specialise(plan, {"x": TensorType((64,), FLOAT32)}).step
+        return len(session.device.lower(step)[0])
+
+    with registry.registered(guide["soft_hinge"]):
+        assert kernels("org.acme.SoftHinge") == kernels("Softplus")
 
 
 def idle(name, **order):
