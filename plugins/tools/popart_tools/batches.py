@@ -2,17 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from numbers import Integral
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from popart.plugin import NDArray, OnnxModel, PopartError, TensorType, as_array, convert, is_float
+from popart.plugin import (
+    NDArray,
+    OnnxModel,
+    PopartError,
+    TensorType,
+    as_array,
+    convert,
+    is_float,
+    quoted,
+)
 
 Batch: TypeAlias = Mapping[str, Any]
-Data: TypeAlias = Batch | Iterable[Batch]
+Data: TypeAlias = Batch | Iterable[Batch | Sequence[Any]]
 
+LABELS = "labels"
 DEFAULT_BATCH_SIZE = 32
 
 
@@ -27,6 +37,18 @@ def as_batch(batch: object) -> dict[str, NDArray]:
     if not isinstance(batch, Mapping):
         raise PopartError(f"needs arrays by name, as in {{'x': x}}, got {type(batch).__name__}")
     return {name: as_array(name, array) for name, array in batch.items()}
+
+
+def named_batch(batch: object, inputs: Iterable[str]) -> dict[str, NDArray]:
+    """Also takes what a DataLoader gives: the inputs, in order or by name, and then the labels."""
+    if not isinstance(batch, tuple | list):
+        return as_batch(batch)
+    if len(batch) == 2 and isinstance(batch[0], Mapping):
+        return as_batch({**batch[0], LABELS: batch[1]})
+    names = [*inputs, LABELS]
+    if len(batch) not in (len(names) - 1, len(names)):
+        raise PopartError(f"a batch in order holds {quoted(names)}, got {len(batch)} item(s)")
+    return as_batch(dict(zip(names, batch, strict=False)))
 
 
 def whole_number(name: str, value: object, least: int) -> int:
@@ -66,9 +88,9 @@ def fixed_batch_size(model: OnnxModel) -> int | None:
     return size if isinstance(size, int) else None
 
 
-def smallest_types(model: OnnxModel) -> dict[str, TensorType]:
+def smallest_types(model: OnnxModel, symbolic: int = 1) -> dict[str, TensorType]:
     return {
-        name: TensorType(tuple(n if isinstance(n, int) else 1 for n in shape or ()), dtype)
+        name: TensorType(tuple(n if isinstance(n, int) else symbolic for n in shape or ()), dtype)
         for name, (shape, dtype) in model.inputs.items()
     }
 
@@ -83,11 +105,15 @@ class Batches:
         batch_size: int | None,
         passes: int,
         fill: bool = True,
-        parts: int = 1,
+        parts: int | None = None,
     ) -> None:
-        """Each batch is for that many `parts`, which are micro-batches."""
-        self._inputs, self._fill, self._parts = model.inputs, fill, parts
-        self._fixed = self._filled = (fixed := fixed_batch_size(model)) and fixed * parts
+        """For training, each batch is for at least that many `parts`, which are micro-batches.
+
+        Without `parts`, a model with a fixed batch size gets batches of just that size.
+        """
+        self._inputs, self._fill, self._parts = model.inputs, fill, parts or 1
+        self._fixed = self._filled = (fixed := fixed_batch_size(model)) and fixed * self._parts
+        self._most = None if parts else fixed
         self.layout = "an iterable of batches"
         """What a position in an epoch depends on."""
         self.arrays: dict[str, NDArray] | None = None
@@ -99,8 +125,12 @@ class Batches:
             self._size = self._choose_size(batch_size)
             self._check_filler(self._examples)
             self.layout = f"{self._examples} examples in batches of {self._size}"
-            if parts > 1:  # Cut into as many parts, a short batch would make tiny ones.
-                self._filled = self._fixed or min(self._size, self._examples)
+            # Filled to the size of the others, a short batch is cut into parts as they are.
+            usual = min(self._size, self._examples)
+            if self._fixed:
+                self._filled = -(-usual // self._fixed) * self._fixed
+            elif self._parts > 1:
+                self._filled = usual
             self.count = -(-self._examples // self._size)
             for name, declared in model.inputs.items():
                 if name in self.arrays and not is_float(declared.dtype):
@@ -126,13 +156,8 @@ class Batches:
     def _choose_size(self, asked: int | None) -> int:
         if asked is None:
             return self._fixed or DEFAULT_BATCH_SIZE * self._parts
-        if self._fixed not in (None, whole_number("batch_size", asked, 1)):
-            parts = f" in {self._parts} parts" if self._parts > 1 else ""
-            raise PopartError(
-                f"the model was exported for batches of {self._fixed}{parts}, got a batch size of "
-                f"{asked}; leave it out, or export the model with a symbolic first dimension"
-            )
-        return asked
+        asked = whole_number("batch_size", asked, 1)
+        return self._most or asked
 
     def _check_filler(self, examples: int) -> None:
         if self._fixed and examples % self._fixed and not self._fill:
@@ -162,7 +187,14 @@ class Batches:
 
     def _read(self) -> Iterator[tuple[dict[str, NDArray], int]]:
         batch = None
-        for batch in map(as_batch, self._iterable):
-            yield batch, leading_size(self._inputs, batch)
+        for batch in (named_batch(each, self._inputs) for each in self._iterable):
+            length = leading_size(self._inputs, batch)
+            if not self._most or length <= self._most:
+                yield batch, length
+                continue
+            for rows in np.split(
+                np.arange(count_examples(batch)), range(0, length, self._most)[1:]
+            ):
+                yield take_rows(batch, rows), len(rows)
         if batch is None:
             raise PopartError("needs at least one batch, got none")

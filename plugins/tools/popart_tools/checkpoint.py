@@ -29,6 +29,15 @@ class Position:
     examples: int = 0
     total_loss: float = 0.0
 
+    def advance(self, loss: float, examples: int) -> None:
+        self.total_loss += loss * examples
+        self.examples += examples
+        self.steps += 1
+
+    @property
+    def mean_loss(self) -> float:
+        return self.total_loss / self.examples
+
 
 @dataclass(frozen=True)
 class Checkpoint:
@@ -42,6 +51,7 @@ class Checkpoint:
     batch_types: dict[str, TensorType] | None
     """Those of a batch that was trained on. The optimizer's state is laid out from them."""
     state: dict[str, NDArray]
+    history: list[dict[str, float]]
 
     def require(self, model: OnnxModel, optimizer: str) -> None:
         if self.model != fingerprint(model):
@@ -59,6 +69,7 @@ class Checkpoint:
             "epochs": self.epochs,
             "position": self.position and asdict(self.position),
             "seed": self.seed,
+            "history": self.history,
             "batch": {name: [x.shape, x.dtype.name] for name, x in types} or None,
         }
         tensors = {_PREFIX + name: data for name, data in self.state.items()}
@@ -82,9 +93,8 @@ class Checkpoint:
             }
             steps, epochs, seed = (int(header[key]) for key in ("steps", "epochs", "seed"))
             position = header["position"] and Position(**header["position"])
-            return cls(
-                header["model"], header["optimizer"], steps, epochs, position, seed, types, state
-            )
+            owner, history = (header["model"], header["optimizer"]), header.get("history", [])
+            return cls(*owner, steps, epochs, position, seed, types, state, list(history))
         except OSError as error:
             raise PopartError(f"cannot be read: {error.strerror or error}") from None
         except (safetensors.SafetensorError, KeyError, TypeError, ValueError):

@@ -3,12 +3,25 @@
 from __future__ import annotations
 
 import zipfile
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from popart.plugin import NDArray, PopartError, as_array, blame
 from popart_tools.batches import count_examples, take_rows
+from popart_tools.csv_files import Table
+
+
+def is_table(path: Path) -> bool:
+    return path.suffix.lower() in (".csv", ".tsv", ".txt")
+
+
+def read_table(path: Path, required: Sequence[str], decimal: str | None) -> Table:
+    try:
+        return Table(path.read_bytes(), required, decimal)
+    except OSError as error:
+        raise PopartError(f"cannot be read: {error.strerror}") from None
 
 
 def read_arrays(path: Path) -> dict[str, NDArray]:
@@ -21,7 +34,8 @@ def read_arrays(path: Path) -> dict[str, NDArray]:
             raise PopartError(f"cannot be read: {error.strerror}") from None
         except zipfile.BadZipFile:
             raise PopartError(
-                "not an .npz file, or a damaged one; numpy.savez writes such files"
+                "not an .npz file, or a damaged one; numpy.savez writes such files, "
+                "and a table's name ends in .csv"
             ) from None
 
 

@@ -9,7 +9,7 @@ from popart.array import Array, replay
 from popart.plugin import Node, PopartError, Shape, Value, is_float
 
 # Exporters put these after the last activation. They only move or convert its elements.
-_REARRANGING = {"Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
+REARRANGING = {"Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
 _SOFTMAXES = {"Softmax", "LogSoftmax"}
 
 
@@ -48,7 +48,7 @@ def logits_of(output: Value, class_axis: int | None) -> Scores:
 
 def _behind_views(value: Value) -> tuple[tuple[Node, ...], Node | None]:
     views: list[Node] = []
-    while (node := value.producer) and node.op_type in _REARRANGING:
+    while (node := value.producer) and node.op_type in REARRANGING:
         if len(node.operands) != 1 or not is_float(node.operands[0].dtype):
             break
         views.append(node)

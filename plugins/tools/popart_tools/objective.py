@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
+from math import inf
+from numbers import Real
 from typing import TypeAlias
 
 import onnx
@@ -26,11 +29,10 @@ from popart.plugin import (
     not_found,
     quoted,
 )
-from popart_tools.batches import Batch
+from popart_tools.batches import LABELS, Batch
 from popart_tools.logits import Scores, logits_of
 from popart_tools.losses import BUILT_IN, BuiltIn, check_finite, check_target_shape, class_axis_of
 
-LABELS = "labels"
 LOSS, COUNTED, CORRECT = "Loss___", "LabelsCounted___", "LabelsCorrect___"
 EXAMPLES, SHARE = "Examples___", "LossShare___"
 
@@ -38,6 +40,7 @@ EXAMPLES, SHARE = "Examples___", "LossShare___"
 _APART = " (from the batch)"
 
 LossFunction: TypeAlias = Callable[[Mapping[str, Array], Mapping[str, Array]], Array]
+Loss: TypeAlias = str | LossFunction | Mapping[str, str | tuple[str, float]]
 
 
 @dataclass
@@ -47,9 +50,9 @@ class Objective(ABC):
     can_skip_rows = True
 
     @property
-    def metrics(self) -> tuple[str, ...]:
-        """The tensors that `add` makes beside the loss, for an evaluation to return."""
-        return ()
+    def accuracies(self) -> dict[str, tuple[str, str]]:
+        """For each, the tensors that `add` makes to count the right labels and all the labels."""
+        return {}
 
     def feeds(self, batch: Batch) -> tuple[Batch, Collection[str]]:
         """What to give a session: the batch, and those of its entries that are for the loss."""
@@ -100,13 +103,17 @@ class _BuiltInObjective(Objective):
     loss: BuiltIn
     output: str
     class_axis: int | None
+    alone: bool = True
+    """If it is one term of several, its labels and its tensors are named after its output."""
 
     def __post_init__(self) -> None:
-        self._labels = self._input_name(LABELS)
+        self._key, self._suffix = (LABELS, "") if self.alone else (self.output, self.output)
+        self._labels = self._input_name(self._key)
 
     @property
-    def metrics(self) -> tuple[str, ...]:
-        return (COUNTED, CORRECT) if self.loss.correct else ()
+    def accuracies(self) -> dict[str, tuple[str, str]]:
+        name = "accuracy" if self.alone else f"{self.output}_accuracy"
+        return {name: (CORRECT + self._suffix, COUNTED + self._suffix)} if self.loss.correct else {}
 
     def extra(self, batch: Batch) -> Collection[str]:
         return (self._labels,)
@@ -134,7 +141,8 @@ class _BuiltInObjective(Objective):
                 return function(x[:rows], loss.checked(labels, classes).reshape(shape)[:rows])
 
             inputs = [scores.source, graph.inputs[self._labels]]
-            return graph.apply("Loss", aligned, inputs, outputs=[name], name=self.name)
+            title = self.name if self.alone else f"{self.name} of {self.output}"
+            return graph.apply("Loss", aligned, inputs, outputs=[name + self._suffix], name=title)
 
         def mean(x: Array, labels: Array) -> Array:
             if not labels.size:
@@ -167,7 +175,39 @@ class _BuiltInObjective(Objective):
 
     def check_data(self, graph: Graph, data: Mapping[str, NDArray]) -> None:
         # On a constant, the check that a step would make runs at once.
-        self.loss.checked(asarray(data[LABELS]), self._read(graph)[2])
+        classes = self._read(graph)[2]
+        with nullcontext() if self.alone else blame(repr(self.output)):
+            self.loss.checked(asarray(data[self._key]), classes)
+
+
+@dataclass
+class _SumObjective(Objective):
+    terms: list[_BuiltInObjective]
+    weights: list[float]
+
+    @property
+    def accuracies(self) -> dict[str, tuple[str, str]]:
+        return {name: pair for term in self.terms for name, pair in term.accuracies.items()}
+
+    def extra(self, batch: Batch) -> Collection[str]:
+        return [name for term in self.terms for name in term.extra(batch)]
+
+    def _add_sum(self, graph: Graph, values: list[Value]) -> Value:
+        def total(*losses: Array) -> Array:
+            terms = [x.sum().astype(FLOAT32) * w for x, w in zip(losses, self.weights, strict=True)]
+            return _finished(sum(terms[1:], terms[0]))
+
+        return graph.apply("Loss", total, values, outputs=[LOSS])
+
+    def add(self, graph: Graph, rows: int | None = None) -> Value:
+        return self._add_sum(graph, [term.add(graph, rows) for term in self.terms])
+
+    def add_stand_in(self, graph: Graph) -> None:
+        self._add_sum(graph, [graph.tensor(term.output) for term in self.terms])
+
+    def check_data(self, graph: Graph, data: Mapping[str, NDArray]) -> None:
+        for term in self.terms:
+            term.check_data(graph, data)
 
 
 @dataclass
@@ -220,7 +260,7 @@ def _finished(loss: object) -> Array:
 
 
 def only_float_output(model: OnnxModel, keyword: str) -> str:
-    floats = [x.name for x in model.proto.graph.output if _may_be_float(x)]
+    floats = [x.name for x in model.proto.graph.output if may_be_float(x)]
     if len(floats) != 1:
         raise PopartError(
             f"the model has {len(floats)} floating-point outputs; "
@@ -229,14 +269,31 @@ def only_float_output(model: OnnxModel, keyword: str) -> str:
     return str(floats[0])
 
 
-def _may_be_float(info: onnx.ValueInfoProto) -> bool:
+def may_be_float(info: onnx.ValueInfoProto) -> bool:
     if info.type.WhichOneof("value") not in (None, "tensor_type"):
         return False
     return not info.type.tensor_type.elem_type or is_float(DeclaredType.of(info).dtype)
 
 
+def _sum_of(tensors: set[str], losses: Mapping[str, str | tuple[str, float]]) -> Objective:
+    terms, weights = list[_BuiltInObjective](), list[float]()
+    for output, given in losses.items():
+        name, weight = given if isinstance(given, tuple) and len(given) == 2 else (given, 1.0)
+        if output not in tensors:
+            raise not_found("tensor", output, tensors)
+        if not isinstance(name, str) or name not in BUILT_IN:
+            raise not_found("built-in loss", str(name), BUILT_IN)
+        if not isinstance(weight, Real) or not 0 <= float(weight) < inf:
+            raise PopartError(f"the loss of {output!r} needs a weight of 0 or more, got {weight!r}")
+        terms.append(_BuiltInObjective(tensors, name, BUILT_IN[name], output, None, alone=False))
+        weights.append(float(weight))
+    if not terms:
+        raise PopartError("needs a loss for at least one output, got none")
+    return _SumObjective(tensors, terms, weights)
+
+
 def choose_objective(
-    model: OnnxModel, loss: str | LossFunction, output: str | None, class_axis: int | None
+    model: OnnxModel, loss: Loss, output: str | None, class_axis: int | None
 ) -> Objective:
     tensors = {name for node in model.proto.graph.node for name in node.output if name}
     tensors.update(model.initializers)
@@ -247,8 +304,14 @@ def choose_objective(
         raise PopartError(f"class_axis= is for cross_entropy, but the loss is {loss!r}")
     if callable(loss):
         return _FunctionObjective(tensors, loss, [*model.outputs, *filter(None, [output])])
+    if isinstance(loss, Mapping):
+        if output is not None:
+            raise PopartError("output= has no effect when each loss names its output")
+        return _sum_of(tensors, loss)
     if not isinstance(loss, str):
-        raise PopartError(f"the loss must be a name or a function, got {loss!r}")
+        raise PopartError(
+            f"the loss must be a name or a function, or names by output, got {loss!r}"
+        )
     if built_in:
         output = output or only_float_output(model, "output")
         return _BuiltInObjective(tensors, loss, built_in, output, class_axis)

@@ -23,14 +23,15 @@ def describe_epoch(number: int, epochs: int, results: Mapping[str, float]) -> st
 
 @contextmanager
 def progress_bar(total: int | None, shown: bool) -> Iterator[Callable[[int, int, float], None]]:
-    """Gives a function to call with the epoch, the steps done and the present loss."""
+    """Gives a function to call after each step with the epoch, its examples and the loss."""
     console = Console(stderr=True)
     if not (shown and console.is_interactive):
-        yield lambda epoch, done, loss: None
+        yield lambda epoch, examples, loss: None
         return
     columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn()
     with Progress(
         *columns,
+        TextColumn("{task.fields[speed]}"),
         TimeRemainingColumn(),
         console=console,
         refresh_per_second=4,
@@ -38,12 +39,18 @@ def progress_bar(total: int | None, shown: bool) -> Iterator[Callable[[int, int,
         # Lines printed meanwhile go above the bar, unless they are meant for a file.
         redirect_stdout=Console().is_terminal,
     ) as bar:
-        task, due = bar.add_task("compiling", total=total), 0.0
+        task = bar.add_task("compiling", total=total, speed="")
+        due, began, done, seen = 0.0, 0.0, 0, 0
 
-        def update(epoch: int, done: int, loss: float) -> None:
-            nonlocal due
-            if (now := monotonic()) >= due:
+        def update(epoch: int, examples: int, loss: float) -> None:
+            nonlocal due, began, done, seen
+            now, done = monotonic(), done + 1
+            # The first step's time is mostly compilation, so the clock starts after it.
+            began, seen = (now, 0) if done == 1 else (began, seen + examples)
+            if now >= due:
                 due = now + _SECONDS_BETWEEN_UPDATES
-                bar.update(task, completed=done, description=f"epoch {epoch}  loss {loss:<8.4g}")
+                speed = f"{seen / (now - began):,.0f} examples/s" if now > began else ""
+                title = f"epoch {epoch}  loss {loss:<8.4g}"
+                bar.update(task, completed=done, description=title, speed=speed)
 
         yield update

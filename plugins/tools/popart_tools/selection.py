@@ -39,12 +39,18 @@ class Selector:
     """Holds `train=` and `freeze=`, and applies them and the default rule to a graph."""
 
     def __init__(
-        self, model: OnnxModel, train: str | Iterable[str] | None, freeze: str | Iterable[str]
+        self,
+        model: OnnxModel,
+        train: str | Iterable[str] | None,
+        freeze: str | Iterable[str],
+        adapters: Collection[str] = (),
     ) -> None:
-        self._model = model
+        """With `adapters`, only they and the matches of `train` are trained."""
+        self._model, self._adapters = model, adapters
+        train = train or () if adapters else train
         self._names = [name for name, data in model.initializers.items() if is_float(data.dtype)]
-        self._train = None if train is None else _matches("train", train, self._names)
-        self._freeze = _matches("freeze", freeze or (), self._names)
+        self._train = None if train is None else matches("train", train, self._names)
+        self._freeze = matches("freeze", freeze or (), self._names)
 
     def select(self, graph: Graph, loss: Value) -> tuple[Selection, list[str]]:
         """Also returns the weights that would train, but for an op that has no gradient."""
@@ -58,13 +64,14 @@ class Selector:
         if self._train is None:
             trained = {x: "reaches the loss" for x, why in by_default.items() if not why}
         else:
-            trained = {}
+            trained = {x: "a low-rank adapter" for x in self._adapters if x in by_default}
             for pattern, names in self._train.items():
                 # "encoder.*" means the encoder's weights, and not its masks and statistics too.
                 allowed = [name for name in names if name in by_default]
                 chosen = [name for name in allowed if not by_default[name]] or allowed
                 trained |= dict.fromkeys(chosen, f"matches train={pattern!r}")
-        frozen |= {x: why or "not in train=" for x, why in by_default.items() if x not in trained}
+        unasked = "left as it is by LoRA" if self._adapters else "not in train="
+        frozen |= {x: why or unasked for x, why in by_default.items() if x not in trained}
 
         values = {name: graph.variables[name].value for name in trained}
         flow = trace_flow(graph, loss, set(values.values()))
@@ -96,11 +103,15 @@ class Selector:
             raise PopartError(f"nothing to train: {listed or 'the model has no float initializer'}")
 
 
-def _matches(
+def as_patterns(given: str | Iterable[str] | None) -> list[str]:
+    return [given] if isinstance(given, str) else list(given or ())
+
+
+def matches(
     keyword: str, patterns: str | Iterable[str], names: Collection[str]
 ) -> dict[str, list[str]]:
     found = {}
-    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+    for pattern in as_patterns(patterns):
         if not isinstance(pattern, str):
             raise PopartError(f"{keyword}= needs names or patterns, got {pattern!r}")
         # A name may itself hold brackets or stars.

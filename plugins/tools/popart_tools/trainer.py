@@ -4,19 +4,14 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from itertools import islice
 from typing import Any
 
 import numpy as np
 
 import popart
 from popart.plugin import (
-    MEAN_LOSS,
-    RESERVED_PREFIXES,
-    Anchor,
     Graph,
     ModelSource,
     NDArray,
@@ -29,6 +24,7 @@ from popart.plugin import (
     TensorType,
     Value,
     blame,
+    convert,
     input_types,
     quoted,
 )
@@ -36,35 +32,30 @@ from popart_tools.batches import (
     Batch,
     Batches,
     Data,
-    as_batch,
+    count_examples,
     fixed_batch_size,
+    named_batch,
     smallest_types,
     take_rows,
     whole_number,
 )
 from popart_tools.checkpoint import Checkpoint, Position, fingerprint
-from popart_tools.model import values_plan
-from popart_tools.objective import (
-    CORRECT,
-    COUNTED,
-    EXAMPLES,
-    LOSS,
-    SHARE,
-    LossFunction,
-    choose_objective,
-)
+from popart_tools.destinations import check_destinations
+from popart_tools.epochs import remaining, start_epoch
+from popart_tools.evaluation import Evaluator, predict
+from popart_tools.history import FilePath, Recorder
+from popart_tools.lora import LoRA, adapt
+from popart_tools.objective import EXAMPLES, LOSS, Loss, choose_objective
 from popart_tools.optimizers import (
     choose_optimizer,
     learning_rate_of,
     set_safeguards,
     with_learning_rate,
 )
-from popart_tools.parts import Splitter, in_step
 from popart_tools.progress import progress_bar
-from popart_tools.selection import Selection, Selector
+from popart_tools.selection import Selection, Selector, as_patterns
 from popart_tools.settings import choose_options, choose_ranks, create_device
-
-_RANDOM_STATE = RESERVED_PREFIXES["RandomSeed"]
+from popart_tools.stepping import Stepper
 
 
 class Trainer:
@@ -72,13 +63,14 @@ class Trainer:
 
     Args:
         source: A path, a serialised model or a `ModelProto`.
-        loss: "cross_entropy", "binary_cross_entropy", "mse", "l1", the name of a tensor, or
-            `function(outputs, batch)` of two dictionaries of traced arrays.
+        loss: "cross_entropy", "binary_cross_entropy", "mse", "l1", the name of a tensor,
+            `{output: name or (name, weight)}`, or `function(outputs, batch)` of traced arrays.
         optimizer: A registered name, or an object such as `popart.Adam({...})`.
         learning_rate: A number, or a function of the number of updates made. By default the
             optimizer's own.
         train: Names or shell-style patterns of the only weights to train.
         freeze: Names or patterns of weights to leave alone.
+        lora: A rank or a `popart.LoRA`. Only its adapters and the matches of `train` train.
         output: The tensor that a built-in loss reads, if not the only floating-point output.
         class_axis: For cross-entropy, where the labels' shape does not tell.
         seed: For shuffling, and for the model's random ops.
@@ -92,12 +84,13 @@ class Trainer:
     def __init__(
         self,
         source: ModelSource,
-        loss: str | LossFunction = "cross_entropy",
+        loss: Loss = "cross_entropy",
         optimizer: str | Optimizer = "adamw",
         learning_rate: float | Callable[[int], float] | None = None,
         *,
         train: str | Iterable[str] | None = None,
         freeze: str | Iterable[str] = (),
+        lora: int | LoRA | None = None,
         device: str | popart.DeviceInfo = "cpu",
         options: popart.SessionOptions | None = None,
         output: str | None = None,
@@ -109,12 +102,15 @@ class Trainer:
         **hyperparameters: Any,
     ) -> None:
         loaded = OnnxModel.load(source)
-        self._options = choose_options(options, loaded, loss_scaling)
-        self._ranks = choose_ranks(distributed, self._options)
+        train, freeze = None if train is None else as_patterns(train), as_patterns(freeze)
+        settings = choose_options(options, loaded, loss_scaling)
+        self._ranks = ranks = choose_ranks(distributed, settings)
         self._seed = whole_number("the seed", seed, 0)
-        self._new_session: Callable[[], Session] = lambda: Session(loaded, create_device(device))
+        self._adapted = None if lora is None else adapt(loaded, lora, self._seed, train, freeze)
+        model = self._adapted.model if self._adapted else loaded
+        self._new_session: Callable[[], Session] = lambda: Session(model, create_device(device))
         self._session = self._new_session()
-        if (ranks := self._ranks).count > 1:
+        if ranks.count > 1:
             self._seed = int(ranks.broadcast(np.array(self._seed % 2**64, np.uint64)))
             for name in self._session.weight_names:
                 self._session.write({name: ranks.broadcast(self._session.read(name))})
@@ -125,47 +121,27 @@ class Trainer:
         rate = learning_rate(0) if callable(learning_rate) else learning_rate
         self._optimizer = choose_optimizer(optimizer, rate, hyperparameters)
         set_safeguards(self._optimizer, max_gradient_norm, loss_scaling)
-        self._selector = Selector(self._model, train, freeze)
+        adapters = self._adapted.factors if self._adapted else ()
+        self._selector = Selector(self._model, train, freeze, adapters)
         self._selection: Selection | None = None
         self._batch_types: dict[str, TensorType] | None = None
         self._steps = self._epochs = 0
         self._position: Position | None = None
         self._loaded_position: Position | None = None
-        self._plans: dict[tuple[bool, int | None], Plan] = {}
-        self._whole_batch_plan = self._plan(training=True, rows=None)
-        self._parts = self._whole_batch_plan.parts // ranks.count
-        self._splitter = self._new_splitter()
-
-    def _new_splitter(self) -> Splitter | None:
-        if self._whole_batch_plan.share is None:
-            return None
-        return Splitter(self._session, self._objective, lambda x: self._plan(training=True, rows=x))
-
-    def _plan(self, *, training: bool, rows: int | None) -> Plan:
-        if (training, rows) not in self._plans:
-            extend = partial(self._objective.add, rows=rows)
-            if training:
-                plan = Plan(
-                    {LOSS: Anchor()},
-                    extend=extend,
-                    loss=LOSS,
-                    optimizer=self._optimizer,
-                    trained=self._choose_weights,
-                    options=self._options,
-                    ranks=self._ranks,
-                    ipus=self._session.device.ipus,
-                    compensated=not self._options.get("enableStochasticRounding"),
-                )
-                if plan.parts > 1:
-                    add = partial(self._objective.add_for_part, rows=rows)
-                    plan = replace(
-                        plan, anchors={MEAN_LOSS: Anchor("Final")}, extend=add, share=SHARE
-                    )
-            else:
-                anchors = dict.fromkeys([LOSS, *self._objective.metrics], Anchor())
-                plan = Plan(anchors, extend=extend, inference_mode=True)
-            self._plans[training, rows] = plan
-        return self._plans[training, rows]
+        self.history: list[dict[str, float]] = []
+        """Each finished epoch's results, with its "epoch" and the "steps" made by then."""
+        self._template = Plan(
+            {},
+            optimizer=self._optimizer,
+            trained=self._choose_weights,
+            options=settings,
+            ranks=ranks,
+            ipus=self._session.device.ipus,
+            compensated=not settings.get("enableStochasticRounding"),
+        )
+        self._parts = self._template.parts // ranks.count
+        self._stepper = Stepper(self._session, self._objective, self._template)
+        self._evaluator = Evaluator(self._objective)
 
     def _choose_weights(self, graph: Graph, loss: Value) -> Iterable[str]:
         # Chosen once, so that batches of every shape train the same weights.
@@ -218,7 +194,7 @@ class Trainer:
         if self._selection:
             return self._selection
         if batch is not None:
-            graph = self._import(as_batch(batch))
+            graph = self._import(named_batch(batch, self._model.inputs))
             self._objective.add(graph)
         else:
             with blame("cannot tell what trains without a batch"):
@@ -227,22 +203,23 @@ class Trainer:
         return self._selector.select(graph, graph.tensor(LOSS))[0]
 
     def _import(self, batch: Mapping[str, NDArray]) -> Graph:
-        types = input_types(self._model.inputs, *self._objective.feeds(batch))
-        return self._session.import_graph(types)
+        if size := fixed_batch_size(self._model):
+            batch = take_rows(batch, np.arange(size) % count_examples(batch))
+        feeds, extra = self._objective.feeds(batch)
+        types = input_types(self._model.inputs, feeds, extra)
+        arrays = {name: convert(name, feeds[name], each.dtype) for name, each in types.items()}
+        return self._session.import_graph(types, inputs=arrays)
 
-    def step(self, batch: Batch) -> float:
+    def step(self, batch: Batch | Sequence[Any]) -> float:
         """Update the weights once, and return the loss before it. An error updates nothing."""
-        return self._step(batch if type(batch) is dict else as_batch(batch), None)
+        named = batch if type(batch) is dict else named_batch(batch, self._model.inputs)
+        return self._step(named, None)
 
     def _step(self, batch: Batch, rows: int | None) -> float:
         try:
             if self._schedule and (rate := self.learning_rate) != learning_rate_of(self._optimizer):
                 self._set_rate(rate)
-            if self._splitter:
-                loss = self._splitter.step(batch, rows)
-            else:
-                plan = self._plan(training=True, rows=rows) if rows else self._whole_batch_plan
-                loss = self._session.run(plan, *self._objective.feeds(batch))[LOSS].item()
+            loss = self._stepper.step(batch, rows)
         except PopartError as error:
             raise PopartError(f"step {self._steps + 1}: {error}") from error.__cause__
         self._steps += 1
@@ -258,8 +235,10 @@ class Trainer:
         shuffle: bool = True,
         progress: bool = True,
         on_epoch: Callable[[int, dict[str, float]], None] | None = None,
-        checkpoint: str | os.PathLike[str] | None = None,
+        checkpoint: FilePath | None = None,
         checkpoint_every: int | None = None,
+        history: FilePath | None = None,
+        plot: FilePath | None = None,
     ) -> list[dict[str, float]]:
         """Train on arrays by name, or on an iterable of batches, which is taken in its order.
 
@@ -267,42 +246,59 @@ class Trainer:
         "validation_loss" and "validation_accuracy". `on_epoch` gets each with its number, from 1.
         The file `checkpoint` is written after each epoch, and every `checkpoint_every` steps. An
         epoch that a loaded checkpoint was in the middle of is finished as the first of `epochs`.
+        `history` is a CSV file with a row for each epoch, and `plot` a picture of the loss.
         """
-        epochs = whole_number("epochs", epochs, 1)
-        if (
-            checkpoint_every is not None
-            and whole_number("checkpoint_every", checkpoint_every, 1)
-            and not checkpoint
-        ):
+        epochs, ranks = whole_number("epochs", epochs, 1), self._ranks
+        every = (
+            None
+            if checkpoint_every is None
+            else whole_number("checkpoint_every", checkpoint_every, 1)
+        )
+        if every and not checkpoint:
             raise PopartError("checkpoint_every needs a file to write, as checkpoint=")
-        batches = Batches(self._model, data, batch_size, epochs, parts=self._parts)
-        self._check(batches)
+        recorder = Recorder(history, plot)
+        ranks.on_first(lambda: check_destinations([checkpoint, history, plot]))
+        batches = self._checked(Batches(self._model, data, batch_size, epochs, parts=self._parts))
         held_out = None
         if validation is not None:
             with blame("validation"):
                 is_sized = batch_size and isinstance(validation, Mapping)
                 size = -(-(batch_size or 0) // self._parts) if is_sized else None
                 held_out = self._for_evaluation(validation, size, epochs)
-        history, first, steps = [], self._steps, self._steps_in(batches)
-        with progress_bar(steps and steps * epochs, progress and not self._ranks.index) as show:
+        results, steps = [], self._steps_in(batches)
+        with progress_bar(steps and steps * epochs, progress and not ranks.index) as show:
             for epoch in range(1, epochs + 1):
-                position = self._start_epoch(batches, shuffle)
-                for _ in self._run_epoch(batches, position, shuffle):
-                    show(epoch, self._steps - first, position.total_loss / position.examples)
-                    if checkpoint and checkpoint_every and not self._steps % checkpoint_every:
+                loaded, self._loaded_position = self._loaded_position, None
+                self._position = at = start_epoch(batches, shuffle, ranks, self._steps, loaded)
+                seed = self._seed if shuffle else None
+                for batch, examples, rows in remaining(batches, at, seed, ranks):
+                    at.advance(loss := self._step(batch, rows), examples)
+                    recorder.add_step(loss)
+                    show(self._epochs + 1, examples, at.mean_loss)
+                    if checkpoint and every and not self._steps % every:
                         self.save_checkpoint(checkpoint)
-                self._position, self._epochs = None, self._epochs + 1
-                if checkpoint:
-                    self.save_checkpoint(checkpoint)
-                results = {"loss": position.total_loss / position.examples}
-                if held_out:
-                    with blame("validation"):
-                        figures = self._evaluate(held_out)
-                    results |= {f"validation_{name}": x for name, x in figures.items()}
-                history.append(results)
+                results.append(self._finish_epoch(at.mean_loss, held_out, checkpoint))
+                if history:
+                    ranks.on_first(lambda: recorder.write_table(self.history))
                 if on_epoch:
-                    on_epoch(epoch, results)
-        return history
+                    on_epoch(epoch, results[-1])
+        if plot:
+            ranks.on_first(lambda: recorder.write_plot(self.history, self._steps))
+        return results
+
+    def _finish_epoch(
+        self, loss: float, held_out: Batches | None, checkpoint: FilePath | None
+    ) -> dict[str, float]:
+        self._position, self._epochs, results = None, self._epochs + 1, {"loss": loss}
+        try:
+            with blame("validation"):
+                figures = self._evaluator(self._session, held_out) if held_out else {}
+            results |= {f"validation_{name}": x for name, x in figures.items()}
+        finally:  # A validation that fails must not lose the epoch.
+            self.history.append({"epoch": self._epochs, "steps": self._steps, **results})
+            if checkpoint:
+                self.save_checkpoint(checkpoint)
+        return results
 
     def steps_per_epoch(self, data: Data, batch_size: int | None = None) -> int | None:
         """For laying out a schedule. None if the data has no length."""
@@ -311,91 +307,46 @@ class Trainer:
     def _steps_in(self, batches: Batches) -> int | None:
         return batches.count and -(-batches.count // self._ranks.count)
 
-    def _start_epoch(self, batches: Batches, shuffle: bool) -> Position:
-        order = "shuffled" if shuffle and batches.arrays else "in order"
-        layout = f"{batches.layout}, {order}, on {self._ranks.count} rank(s)"
-        loaded, self._loaded_position = self._loaded_position, None
-        if loaded and loaded.layout != layout:
-            message = (
-                f"a new epoch starts: the checkpoint's had {loaded.layout}, but this has {layout}"
-            )
-            warnings.warn(message, PopartWarning, stacklevel=3)
-        self._position = (
-            loaded if loaded and loaded.layout == layout else Position(layout, self._steps)
-        )
-        return self._position
-
-    def _run_epoch(self, batches: Batches, position: Position, shuffle: bool) -> Iterator[None]:
-        """Pauses after each step."""
-        # Seeded by the step count, so that a resumed run goes on as the original would.
-        shuffler = np.random.default_rng([self._seed, position.first_step]) if shuffle else None
-        portions = in_step(batches.epoch(shuffler), self._ranks)
-        for batch, examples, rows in islice(portions, position.steps, None):
-            position.total_loss += self._step(batch, rows) * examples
-            position.examples += examples
-            position.steps += 1
-            yield
-
-    def _check(self, batches: Batches) -> None:
+    def _checked(self, batches: Batches) -> Batches:
         if batches.arrays:
-            first = next(batches.epoch()).batch
-            if size := fixed_batch_size(self._model):
-                first = take_rows(first, np.arange(size))
-            self._objective.check_data(self._import(first), batches.arrays)
+            self._objective.check_data(self._import(next(batches.epoch()).batch), batches.arrays)
+        return batches
 
     def _for_evaluation(self, data: Data, batch_size: int | None, passes: int) -> Batches:
-        batches = Batches(self._model, data, batch_size, passes, self._objective.can_skip_rows)
-        self._check(batches)
-        return batches
+        fill = self._objective.can_skip_rows
+        return self._checked(Batches(self._model, data, batch_size, passes, fill))
 
     def evaluate(self, data: Data, batch_size: int | None = None) -> dict[str, float]:
         """The mean "loss" in inference mode, and for a classification loss the "accuracy"."""
-        return self._evaluate(self._for_evaluation(data, batch_size, 1))
-
-    def _evaluate(self, batches: Batches) -> dict[str, float]:
-        loss, correct, counted = 0.0, 0, 0
-        # Training draws the same random numbers, however often it is watched.
-        random_state = self._session.read(_RANDOM_STATE)
-        try:
-            for batch, length, rows in batches.epoch():
-                plan = self._plan(training=False, rows=rows)
-                results = self._session.run(plan, *self._objective.feeds(batch))
-                weight = results[COUNTED].item() if COUNTED in results else length
-                loss, counted = loss + results[LOSS].item() * weight, counted + weight
-                correct += results[CORRECT].item() if CORRECT in results else 0
-        finally:
-            self._session.write({_RANDOM_STATE: random_state})
-        if not counted:
-            raise PopartError("needs at least one label that is not ignored, got none")
-        accuracy = {"accuracy": correct / counted} if self._objective.metrics else {}
-        return {"loss": loss / counted, **accuracy}
+        return self._evaluator(self._session, self._for_evaluation(data, batch_size, 1))
 
     def predict(self, data: Data, batch_size: int | None = None) -> dict[str, NDArray]:
         """The model's outputs for every example, in inference mode. Labels may be left in."""
-        plan = values_plan(tuple(self._model.outputs))
-        parts: dict[str, list[NDArray]] = {name: [] for name in plan.anchors}
-        for batch, _, rows in Batches(self._model, data, batch_size, 1).epoch():
-            inputs = {name: x for name, x in batch.items() if name in self._model.inputs}
-            for name, result in self._session.run(plan, inputs).items():
-                parts[name].append(result[:rows] if result.ndim else result[None])
-        with blame("cannot join the outputs of the batches"):
-            return {name: np.concatenate(results) for name, results in parts.items()}
+        batches = Batches(self._model, data, batch_size, 1)
+        return predict(self._session, batches, self._model.outputs)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: FilePath) -> None:
         """Write a plain inference model with the present weights, atomically."""
-        self._ranks.on_first(partial(self._session.save, path))
+        self._ranks.on_first(partial(self._write_model, path))
 
-    def save_checkpoint(self, path: str | os.PathLike[str]) -> None:
+    def _write_model(self, path: FilePath) -> None:
+        session = self._session
+        if self._adapted:
+            session = Session(self._adapted.original, "reference")
+            session.write(self._adapted.merge(self.weights))
+        session.save(path)
+
+    def save_checkpoint(self, path: FilePath) -> None:
         """Write the weights, the optimizer's state, the random state and how far training is."""
         self._ranks.on_first(partial(self._write_checkpoint, path))
 
-    def _write_checkpoint(self, path: str | os.PathLike[str]) -> None:
+    def _write_checkpoint(self, path: FilePath) -> None:
         state = {name: self._session.read(name) for name in self._session.state_types}
         model, optimizer = fingerprint(self._model), self._optimizer.rule.name
         progress = self._steps, self._epochs, self._position, self._seed
-        Checkpoint(model, optimizer, *progress, self._batch_types, state).save(path)
+        Checkpoint(model, optimizer, *progress, self._batch_types, state, self.history).save(path)
 
-    def load_checkpoint(self, path: str | os.PathLike[str]) -> None:
+    def load_checkpoint(self, path: FilePath) -> None:
         """Go on from a checkpoint, at this trainer's learning rate. An error changes nothing."""
         with blame(f"checkpoint {os.fspath(path)!r}"):
             checkpoint = Checkpoint.load(path)
@@ -405,7 +356,7 @@ class Trainer:
             session.update_optimizer(self._optimizer)
             try:
                 if checkpoint.batch_types:
-                    session.specialise(self._whole_batch_plan, checkpoint.batch_types)
+                    session.specialise(self._stepper.usual_plan, checkpoint.batch_types)
             finally:
                 self._batch_types = before
             if odd := sorted(session.state_types.keys() ^ checkpoint.state.keys()):
@@ -418,4 +369,5 @@ class Trainer:
         self._session, self._batch_types = session, checkpoint.batch_types
         self._steps, self._seed = checkpoint.steps, checkpoint.seed
         self._position = self._loaded_position = checkpoint.position
-        self._epochs, self._splitter = checkpoint.epochs, self._new_splitter()
+        self._epochs, self.history = checkpoint.epochs, checkpoint.history
+        self._stepper = Stepper(session, self._objective, self._template)

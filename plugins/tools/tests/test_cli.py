@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -87,6 +88,14 @@ def test_a_share_is_held_out_and_not_trained_on(parse, capsys):
         ("model.onnx data.npz -o absent/tuned.onnx", ["cannot write 'absent/tuned.onnx'"]),
         ("model.onnx data.npz -o .", ["cannot write '.'"]),
         ("model.onnx data.npz -o data.npz", ["overwrite the data"]),
+        ("model.onnx data.npz --history model.onnx", ["overwrite the model"]),
+        ("model.onnx data.npz --checkpoint tuned.onnx", ["overwrite another"]),
+        ("model.onnx data.npz --checkpoint notes.txt", ["'notes.txt' exists", "--resume"]),
+        ("model.onnx data.npz --resume", ["--resume needs --checkpoint"]),
+        ("model.onnx data.npz --plot loss.doc", [".png", "'loss.doc'"]),
+        ("model.onnx data.npz --lora 0", ["rank", "got 0"]),
+        ("model.onnx data.npz --label y", ["need a table"]),
+        ("model.onnx data.npz --loss mse --loss l1", ["their own output"]),
     ],
 )
 def test_an_error_is_one_line_and_touches_no_file(line, parts, capsys):
@@ -120,6 +129,47 @@ def test_help_imports_nothing_heavy():
     assert imported & {"argparse", "numpy", "onnx", "llvmlite", "rich"} == {"argparse"}
 
 
+def printed_json(line, capsys):
+    assert main([*line.split(), "--json"]) == 0
+    return [json.loads(each) for each in capsys.readouterr().out.splitlines()]
+
+
+def test_history_and_plot_span_a_resumed_run(capsys):
+    line = "train model.onnx data.npz -o tuned.onnx --validation data.npz --checkpoint state"
+    line += " --resume --history history.csv --plot loss.png"
+    epochs = [x for n in (1, 3) for x in printed_json(f"{line} --epochs {n}", capsys)]
+    assert [each["epoch"] for each in epochs] == [1, 2, 3]
+    rows = np.genfromtxt("history.csv", delimiter=",", names=True)
+    assert [dict(zip(rows.dtype.names, row, strict=True)) for row in rows] == epochs
+    assert Path("loss.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("fixed", [False, True])
+def test_run_agrees_with_onnx_runtime(export, net, data, fixed, capsys):
+    [expected] = onnxruntime.InferenceSession("model.onnx").run(None, {"x": data["x"]})
+    Path("other.onnx").write_bytes(export(net, data["x"][:4], fixed=fixed))
+    [printed] = printed_json("run other.onnx data.npz -o out.npz", capsys)
+    assert main(["run", "other.onnx", "data.npz", "-o", "out.csv", "--batch-size", "5"]) == 0
+    table = np.loadtxt("out.csv", delimiter=",", skiprows=1)
+    for result in (printed["y"], np.load("out.npz")["y"], table):
+        np.testing.assert_allclose(result, expected, atol=1e-6)
+
+
+def test_inspect_says_what_trains_and_what_is_unsupported(noisy_model, capsys):
+    Path("noisy.onnx").write_bytes(noisy_model)
+    [found] = printed_json("inspect noisy.onnx --freeze 0.*", capsys)
+    assert found["inputs"] == {"x": "float32[batch, 4]"}
+    assert set(found["trained"]) == {"1.weight", "1.bias", "3.weight", "3.bias"}
+    assert found["frozen"]["1.running_mean"] == "a running statistic"
+    assert main(["inspect", "model.onnx", "--lora", "2"]) == 0
+    assert "would train: 4 tensors, 46 parameters" in capsys.readouterr().out
+    [found] = printed_json("inspect unknown.onnx", capsys)
+    assert found["unsupported"] == {"Frobnicate": 1, "com.acme:Twiddle": 1}
+    assert "'Frobnicate'" in found["cannot_train"]
+
+
 def test_lists_plugins(capsys):
     assert main(["plugins"]) == 0
-    assert "optimizers: adadelta, adagrad, adam, " in capsys.readouterr().out
+    assert "adamw" in capsys.readouterr().out
+    [statuses] = printed_json("plugins", capsys)
+    assert {"cpu", "xla"} <= {x["name"] for x in statuses if x["kind"] == "devices"}

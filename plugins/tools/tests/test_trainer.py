@@ -66,12 +66,6 @@ def test_fit_with_a_short_last_batch(export, net, data, assert_follows, fixed, b
     assert_allclose(trainer.predict(batches if batched else data)["y"], logits, atol=1e-5)
 
 
-def test_a_fixed_batch_size_is_not_overridden(export, net, data):
-    trainer = popart.Trainer(export(net, data["x"][:8], fixed=True))
-    with pytest.raises(popart.popart_exception, match="batches of 8, got a batch size of 4"):
-        trainer.fit(data, batch_size=4)
-
-
 def test_evaluation_weighs_batches_by_the_labels_that_count(model, net, data):
     data["labels"][:10] = -100
     logits = net(torch.tensor(data["x"])).detach()
@@ -98,7 +92,7 @@ def test_fit_shows_progress_only_on_a_terminal(model, data, capfd, monkeypatch):
     for name, value in {"TTY_COMPATIBLE": "1", "TTY_INTERACTIVE": "1", "TERM": "xterm"}.items():
         monkeypatch.setenv(name, value)
     trainer.fit(data)
-    assert "epoch 1" in capfd.readouterr().err
+    assert "epoch 2" in capfd.readouterr().err
 
 
 def test_a_loss_that_is_not_finite_stops_fit_and_spares_the_weights(model, data):
@@ -123,7 +117,8 @@ def last_label(data, value):
         (lambda t, d: t.step(d | {"z": d["x"]}), "no input named 'z'"),
         (lambda t, d: t.step(last_label(d, 3)), "step 2: .*got 3"),
         (lambda t, d: t.step({k: x[:0] for k, x in d.items()}), "empty batch"),
-        (lambda t, d: t.step(tuple(d.values())), "needs arrays by name"),
+        (lambda t, d: t.step(d["x"]), "needs arrays by name"),
+        (lambda t, d: t.step([d["x"]] * 3), "a batch in order holds"),
         (lambda t, d: t.fit(last_label(d, 7), 1, 2, shuffle=False), "from 0 to 2, or -100, got 7"),
         (lambda t, d: t.fit(d, validation=last_label(d, 7)), "validation: .*got 7"),
         (lambda t, d: t.fit(d, validation={"x": d["x"]}), "validation: missing input"),

@@ -161,7 +161,7 @@ def test_the_command_line_resumes_from_its_checkpoint(
     for ending in (
         "--epochs 3 -o unbroken.onnx",
         "--epochs 1 -o resumed.onnx --checkpoint state",
-        "--epochs 3 -o resumed.onnx --checkpoint state",
+        "--epochs 3 -o resumed.onnx --checkpoint state --resume",
     ):
         assert main(f"{line} {ending}".split()) == 0
     assert "resuming from 'state' after 3 steps" in capsys.readouterr().out
