@@ -1,5 +1,6 @@
 """The public plugin API, together with `popart.array` and `popart.primitives`."""
 
+from popart.collection import collection_paused
 from popart.definitions.device import Device, Executable, OutOfMemoryException, StepProgram
 from popart.definitions.op import AnyOp, Op, op
 from popart.definitions.optimizer import (
@@ -122,6 +123,7 @@ __all__ = [
     "as_array",
     "blame",
     "camel_case",
+    "collection_paused",
     "convert",
     "defined_in",
     "extremes",

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from popart.plugin import Graph, NDArray, Plan, PopartError, blame
+from popart.plugin import Graph, NDArray, Plan, PopartError, blame, collection_paused
 from popart_devices.ipu.chips import Chip
 from popart_devices.ipu.planner.graphs import map_graph
 from popart_devices.ipu.planner.steps import Step
@@ -52,7 +52,8 @@ class Prediction:
         self, graph: Graph, plan: Plan, chip: Chip, rebuild: Callable[[int], Graph] | None = None
     ) -> None:
         self.chip, self.plan, self._rebuild = chip, plan, rebuild
-        self.mapped = map_graph(graph, plan, chip)
+        with collection_paused():
+            self.mapped = map_graph(graph, plan, chip)
         self.outcome = simulate(self.mapped.chip, self.mapped.ipus, self.mapped.instructions)
         self.cycles = round(self.outcome.cycles)
         self.seconds = self.outcome.cycles / chip.hertz

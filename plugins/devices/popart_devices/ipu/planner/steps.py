@@ -17,7 +17,7 @@ from popart_devices.ipu.simulator import NOTHING, Instruction, Kind, Spread
 _GRAIN, _LEAST_BYTES = 8, 128
 # On every tile: stacks and control code, and what the rules for banks leave unused.
 _FLOOR_BYTES, _GAP_BYTES = 3168 + 700, 15_700
-# The worst tile loses more to gaps, and has this many times the average tile's code again.
+# The worst tile loses more to gaps, and has this many times the average exchange code again.
 _WORST_GAP_BYTES, _WORST_CODE = 29_400, 1.4
 # On the tiles of each distinct step, and once for each kind of kernel.
 _EXCHANGE_CODE_BYTES, _VERTEX_STATE_BYTES, _KERNEL_BYTES = 245, 64, 1024
@@ -153,24 +153,27 @@ class Emitter:
 
     def _add_code(self, ipus: int, outlining: bool) -> None:
         """With outlining, equal steps share their code however often they occur."""
-        code: list[dict[Hashable, int]] = [{} for _ in range(ipus)]
+        tiles = self.chip.tiles
+        computing: list[dict[Hashable, int]] = [{} for _ in range(ipus)]
+        exchanging: list[dict[Hashable, int]] = [{} for _ in range(ipus)]
         for step in (each for each in self.steps if not each.end):
-            kind, ipu, _, count, *spreads = step.instruction
+            kind, ipu, _, count, work, sent, received = step.instruction
             operation = step.label, step.node and step.node.op_type
-            size = _VERTEX_STATE_BYTES * bool(spreads[0].total)
-            size += _EXCHANGE_CODE_BYTES * (kind is not Kind.SUPERSTEP or bool(spreads[2].total))
-            key = (operation, count, *(x[1:] for x in spreads)) if outlining else step
-            reach = max(x.reach for x in spreads) or self.chip.tiles
-            code[ipu][key] = ceiling(size * reach, self.chip.tiles)
-            code[ipu][operation] = _KERNEL_BYTES * bool(spreads[0].total)
-        everywhere = Spread(0, 1, self.chip.tiles)
-        for ipu, sizes in enumerate(code):
-            parts = {"code": sum(sizes.values()), "stacks and gaps": _FLOOR_BYTES + _GAP_BYTES}
-            for name, size in parts.items():
-                self.buffers.append(Buffer(name, ipu, uniform(everywhere, size), True))
-            worst = {"code": _WORST_CODE * parts["code"], "stacks and gaps": _WORST_GAP_BYTES}
-            for name, extra in worst.items():
-                self.buffers.append(Buffer(name, ipu, uniform(Spread(0, 1, 1), extra), True))
+            key = (operation, count, work[1:], sent[1:], received[1:]) if outlining else step
+            if work.total:
+                computing[ipu][key] = ceiling(_VERTEX_STATE_BYTES * work.reach, tiles)
+                computing[ipu][operation] = _KERNEL_BYTES
+            reach = received.reach if kind is Kind.SUPERSTEP else tiles
+            exchanging[ipu][key] = ceiling(_EXCHANGE_CODE_BYTES * reach, tiles)
+        for ipu in range(ipus):
+            exchange_code = sum(exchanging[ipu].values())
+            for name, reach, size in (
+                ("code", tiles, exchange_code + sum(computing[ipu].values())),
+                ("code", 1, _WORST_CODE * exchange_code),
+                ("stacks and gaps", tiles, _FLOOR_BYTES + _GAP_BYTES),
+                ("stacks and gaps", 1, _WORST_GAP_BYTES),
+            ):
+                self.buffers.append(Buffer(name, ipu, uniform(Spread(0, 1, reach), size), True))
 
 
 def uniform(where: Spread, amount: float) -> Spread:

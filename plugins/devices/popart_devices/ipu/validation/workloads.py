@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import lru_cache
 from typing import Any
 
 import popart
@@ -66,7 +66,7 @@ def _finished(
     return session.specialise(plan, net.inputs | net.weights).graph, plan
 
 
-@cache
+@lru_cache(maxsize=32)
 def _inference(
     build: Callable[..., None], precision: str, *sizes: Any, **settings: Any
 ) -> tuple[Graph, Plan]:
