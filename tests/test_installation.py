@@ -64,6 +64,7 @@ def test_popart_train_works_when_installed_from(package, source, tmp_path):
     python = home / "bin" / "python"
     options = "--no-deps", "--no-index", "--no-build-isolation", "--ignore-installed"
     run(python, "-m", "pip", "install", *options, package(source), cwd=tmp_path)
+    example = shutil.move(source / "examples" / "popart-acme", tmp_path)
     shutil.rmtree(source)
     where = run(python, "-c", "import popart; print(popart.__file__)", cwd=tmp_path)
     assert Path(where.strip()).is_relative_to(home)
@@ -75,3 +76,8 @@ def test_popart_train_works_when_installed_from(package, source, tmp_path):
     run(home / "bin" / "popart", *arguments.split(" "), cwd=tmp_path)
     [y] = onnxruntime.InferenceSession(tmp_path / "tuned.onnx").run(None, {"x": x})
     assert np.mean(y.argmax(1) == x.argmax(1)) > 0.95  # It began with every answer wrong.
+
+    if package is wheel:
+        run(python, "-m", "pip", "install", *options, example, cwd=tmp_path)
+        assert "popart-acme" in run(home / "bin" / "popart", "plugins", cwd=tmp_path)
+        run(python, "-m", "pytest", Path(example, "tests"), cwd=tmp_path)

@@ -107,6 +107,9 @@ def test_the_guide_is_a_working_package(tmp_path):
     assert "Neg" not in report["nodes"]
     assert "needs a finite gradient" in report["error"]
     assert (report["runs"], report["by name"], report["imported early"]) == (1, True, False)
+    command = [sys.executable, "-m", "pytest", "acme_plugin.py"]
+    tested = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert tested.returncode == 0, tested.stdout
 
 
 ERRORS = """

@@ -1,0 +1,1 @@
+"""One Open PopART plugin of each kind."""
