@@ -132,7 +132,7 @@ class Prediction:
     def largest_batch(self) -> int:
         """The longest first axis that the inputs can have, or 0 if not even 1 fits.
 
-        It doubles and then bisects, so it takes memory to grow with the batch.
+        Plans change with the batch, so near the limit some neighbours may be on the other side.
         """
         if (rebuild := self._rebuild) is None:
             raise PopartError("the largest batch needs a model whose inputs have a batch axis")
@@ -141,13 +141,7 @@ class Prediction:
             with blame(f"the model must work with a batch of {batch}"):
                 return Prediction(rebuild(batch), self.plan, self.chip).fits
 
-        low, high = 0, 1
-        while high <= _LARGEST_BATCH and fits(high):
-            low, high = high, 2 * high
-        while high - low > 1 and low < _LARGEST_BATCH:
-            middle = (low + high) // 2
-            low, high = (middle, high) if fits(middle) else (low, middle)
-        return low
+        return largest(fits)
 
     def as_dict(self) -> dict[str, Any]:
         """Plain data, for JSON."""
@@ -169,3 +163,14 @@ class Prediction:
             "ops": [asdict(each) for each in self.ops],
             "unmeasured": self.unmeasured,
         }
+
+
+def largest(fits: Callable[[int], bool]) -> int:
+    """Doubles and then bisects, so it assumes that memory grows with the batch."""
+    low, high = 0, 1
+    while high <= _LARGEST_BATCH and fits(high):
+        low, high = high, 2 * high
+    while high - low > 1 and low < _LARGEST_BATCH:
+        middle = (low + high) // 2
+        low, high = (middle, high) if fits(middle) else (low, middle)
+    return low

@@ -127,6 +127,7 @@ def _pipeline(profile: Prediction) -> str:
         if (repeats := turn["repeats"][0]) > 1:
             parts.append(_text(x + length * scale / 2, floor + 12, f"x {repeats:,}", "middle"))
         x += length * scale
-    key = '<i class="key first"></i>forward (the last with its gradient)<i class="key second"></i>backward'
+    key = '<i class="key first"></i>forward (the last with its gradient)'
+    key += '<i class="key second"></i>backward'
     words = f"The busiest IPU waits {profile.bubble:.1%} of the time. Stages:{key}"
     return f"<p>{words}</p>{_svg(floor + 20, parts)}"

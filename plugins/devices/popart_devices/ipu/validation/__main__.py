@@ -10,6 +10,7 @@ from math import log2
 from pathlib import Path
 from statistics import median
 
+from popart_devices.ipu.prediction import largest
 from popart_devices.ipu.validation.scoring import TARGETS, Row, calibrate, read_rows
 from popart_devices.ipu.validation.workloads import FIT, workload
 
@@ -44,8 +45,11 @@ def _score_fit(row: Row, rows: list[Row]) -> bool:
     def fits(batch: int) -> bool:
         return bool(replace(row, workload=workload(f"{stem}-b{batch}")).predict())
 
-    meets = fits(-(-ran // 2)) and not fits(2 * ran + 1)
-    print(f"{stem}: the largest batch that ran is {ran}: {'met' if meets else 'MISSED'}")
+    # Plans change with the batch, so one beyond the first that fails may fit again.
+    batch, fits_beyond = largest(fits), fits(2 * ran + 1)
+    meets = ran / 2 <= batch <= 2 * ran and not fits_beyond
+    found = f"largest batch {batch}" + f" (but {2 * ran + 1} fits too)" * fits_beyond
+    print(f"{stem}: {found}, measured {ran}: {'met' if meets else 'MISSED'}")
     return meets
 
 
