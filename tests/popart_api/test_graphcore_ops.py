@@ -172,3 +172,10 @@ def test_copyvarupdate_counts_even_with_constant_weights(builder, start, dtype):
     following = builder.aiOnnx.add([count, builder.aiOnnx.constant(np.ones(1, dtype))])
     builder.aiGraphcore.copyvarupdate([count, following])
     assert start(builder, [following], batches=3).run()[following].tolist() == [[1], [2], [3]]
+
+
+def test_atan2_has_a_finite_gradient_at_the_origin(builder, start):
+    y, x = (builder.addInitializedInputTensor(np.float32([0, n])) for n in (1, 2))
+    loss = builder.aiOnnx.reducesum([builder.aiGraphcore.atan2([y, x])])
+    found = start(builder, ["Gradient___" + y], loss=loss).run()["Gradient___" + y]
+    np.testing.assert_allclose(found, [0, 0.4])

@@ -75,7 +75,7 @@ BOXES = np.array([[0.3, 0.6, 3.4, 2.9], [-1.7, 1.2, 1.4, 5.3]])
 PLACES = [[1, 0, 1], [1, -1, 2]]
 WINDOW = {"kernel_shape": [3, 2], "strides": [2, 1], "pads": [1, 0, 1, 1], "dilations": [1, 2]}
 
-WINDOW = {"axes": [0, 1], "sizes": [2, 2]}
+SLICED = {"axes": [0, 1], "sizes": [2, 2]}
 CASES = [
     *(case(name, real(2, 3, 4)) for name in ANYWHERE.split()),
     *(case(name, positive(5)) for name in ("Sqrt", "Log", "Log1p", "Reciprocal")),
@@ -259,9 +259,9 @@ CASES = [
     graphcore("Reverse", real(2, 3), dimensions=[1]),
     graphcore("Slice", real(2, 4), starts=[1], ends=[3], axes=[1]),
     graphcore("Subsample", real(3, 4), strides=[2, 3]),
-    *(graphcore(f"Dynamic{x}", real(3, 4), [1, 2], **WINDOW) for x in ["Slice", "Zero"]),
+    *(graphcore(f"Dynamic{x}", real(3, 4), [1, 2], **SLICED) for x in ["Slice", "Zero"]),
     *(
-        graphcore(f"Dynamic{x}", real(3, 4), [1, 2], real(2, 2), **WINDOW)
+        graphcore(f"Dynamic{x}", real(3, 4), [1, 2], real(2, 2), **SLICED)
         for x in ["Update", "Add"]
     ),
     graphcore("SequenceSlice", real(5, 2), real(4, 2), [2, 1], [0, 4], [2, 0]),

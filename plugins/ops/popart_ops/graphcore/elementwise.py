@@ -91,6 +91,14 @@ def atan2(y: Array, x: Array) -> Array:
     return array.atan2(y, x)
 
 
+@atan2.gradient
+def atan2_grad(dz: Array, y: Array, x: Array) -> tuple[Array, Array]:
+    """Zero at the origin, where there is no derivative."""
+    square = x * x + y * y
+    inverse = where(square == 0, 0, 1 / square)
+    return array.chain(dz, x * inverse), array.chain(dz, -y * inverse)
+
+
 @graphcore_op("Fmod", builder_name="fmod")
 def fmod(a: Array, b: Array) -> Array:
     return modulo(a, b, fmod=1)
