@@ -7,7 +7,15 @@ from dataclasses import replace
 from numbers import Integral
 from pathlib import Path
 
-from popart.plugin import Graph, OutOfMemoryException, Plan, PopartError, StepProgram, not_found
+from popart.plugin import (
+    Graph,
+    OutOfMemoryException,
+    Plan,
+    PopartError,
+    StepProgram,
+    blame,
+    not_found,
+)
 from popart_devices.cpu.device import CpuDevice
 from popart_devices.cpu.runtime.executable import NativeExecutable
 from popart_devices.ipu.arithmetic import saturating
@@ -56,7 +64,8 @@ class IpuDevice(CpuDevice):
             return
         path = ""
         if folder := (plan.options.get("engineOptions") or {}).get("autoReport.directory"):
-            Path(folder).mkdir(parents=True, exist_ok=True)
+            with blame("autoReport.directory"):
+                Path(folder).mkdir(parents=True, exist_ok=True)
             profile.save_html(path := str(Path(folder, "profile.html")))
         message = f"Out of memory: {fullest_tile(profile)}. Its largest tensors, in bytes:"
         raise OutOfMemoryException(f"{message}\n{holdings(profile)}", profile, path)

@@ -55,8 +55,8 @@ def _score_fit(row: Row, rows: list[Row]) -> bool:
 
 def _plot(ratios: Mapping[Row, float]) -> str:
     parts = ['<rect width="900" height="330" fill="white"/>']
-    for ratio in (0.5, 0.7, 1, 1.4, 2):
-        y = 165 - 110 * log2(ratio)
+    for ratio in (0.5, 0.7, 1, 1.4, 2, 4):
+        y = 215 - 75 * log2(ratio)
         parts.append(f'<path d="M50 {y:.0f}h840" stroke="{"#333" if ratio == 1 else "#ddd"}"/>')
         parts.append(f'<text x="15" y="{y + 4:.0f}">{ratio}</text>')
     scored = [(x, y) for family in TARGETS for x, y in ratios.items() if x.family == family]
@@ -67,7 +67,7 @@ def _plot(ratios: Mapping[Row, float]) -> str:
             family = row.family
             parts.append(f'<text x="{x:.0f}" y="320" fill="{colour}">{family}</text>')
         paint = f'stroke="{colour}" fill="{"white" if row.is_even else colour}"'
-        place = f'cx="{x:.0f}" cy="{165 - 110 * log2(ratio):.0f}" r="3.5"'
+        place = f'cx="{x:.0f}" cy="{215 - 75 * log2(ratio):.0f}" r="3.5"'
         parts.append(f"<circle {place} {paint}><title>{row.id}</title></circle>")
     parts.append('<text x="50" y="18">Predicted over measured speed. Odd rows are filled.</text>')
     head = 'xmlns="http://www.w3.org/2000/svg" viewBox="0 0 900 330" font-family="sans-serif"'
