@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 BUILD_FILES := $(wildcard pyproject.toml setup.py MANIFEST.in) $(shell find plugins -name '*.[ch]')
 
-.PHONY: demo test test-models lint bench
+.PHONY: demo test test-models lint bench validate-ipu
 # Two installations into one environment must not overlap.
 .NOTPARALLEL:
 
@@ -24,6 +24,9 @@ lint: .venv/installed-lint
 
 bench: .venv/installed-bench
 	$(BIN)/python -m benchmarks $(ARGS)
+
+validate-ipu: .venv/installed-test
+	$(BIN)/python -m popart_devices.ipu.validation --plot docs/ipu-validation.svg
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

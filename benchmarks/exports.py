@@ -69,7 +69,13 @@ class Export(Workload):
     def export(self) -> bytes:
         example = torch.from_numpy(self.batches(1)[0]["x"])
         with warnings.catch_warnings(action="ignore"):
-            exported = torch.onnx.export(self.build(), (example,), input_names=["x"], optimize=not self.folds_weights, verbose=False)
+            exported = torch.onnx.export(
+                self.build(),
+                (example,),
+                input_names=["x"],
+                optimize=not self.folds_weights,
+                verbose=False,
+            )
         assert exported is not None
         return bytes(exported.model_proto.SerializeToString())
 

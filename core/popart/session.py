@@ -21,6 +21,7 @@ from popart import feeds, names
 from popart.array.random import random_state
 from popart.collection import collection_paused
 from popart.definitions.device import Device
+from popart.definitions.device import OutOfMemoryException as OutOfMemoryException  # As upstream.
 from popart.definitions.optimizer import Optimizer, Snapshot
 from popart.errors import PopartError, blame, not_found, quoted
 from popart.ir.graph import Graph
@@ -115,20 +116,27 @@ class Session:
         with self._lock:
             # The loss is never looked up. It says that gradients may be taken.
             plan = Plan({}, loss="", inference_mode=inference_mode)
-            return self._import_whole(plan, input_types, inputs)[0]
+            return self._import_whole(plan, input_types, inputs)
 
     def _import(
         self, plan: Plan, input_types: Mapping[str, TensorType], answers: Mapping[str, NDArray]
     ) -> tuple[Graph, Collection[str]]:
         model = self._inference_model if plan.inference_mode else self.model
         weights, differentiated = set(self.weight_names), plan.loss is not None
-        return import_model(model, input_types, weights, answers, differentiated=differentiated)
+        graph, questions = import_model(
+            model, input_types, weights, answers, differentiated=differentiated
+        )
+        graph.answers = dict(answers)
+        return graph, questions
 
     def _import_whole(
-        self, plan: Plan, types: Mapping[str, TensorType], arrays: Mapping[str, NDArray] | None
-    ) -> tuple[Graph, dict[str, NDArray]]:
-        """Also returns the run-time values that the graph is specialised on."""
-        answers: dict[str, NDArray] = {}
+        self,
+        plan: Plan,
+        types: Mapping[str, TensorType],
+        arrays: Mapping[str, NDArray] | None,
+        known: Mapping[str, NDArray] | None = None,
+    ) -> Graph:
+        answers = dict(known or {})
         graph, questions = self._import(plan, types, answers)
         for stage in count():
             if not questions:
@@ -139,22 +147,29 @@ class Session:
                 data = arrays or {name: stand_in(each) for name, each in types.items()}
                 answers |= Probe(graph, questions, plan, self.device).run(data)
                 graph, questions = self._import(plan, types, answers)
-        return graph, answers
+        return graph
 
-    def specialise(self, plan: Plan, input_types: Mapping[str, TensorType]) -> Specialisation:
+    def specialise(
+        self,
+        plan: Plan,
+        input_types: Mapping[str, TensorType],
+        answers: Mapping[str, NDArray] | None = None,
+    ) -> Specialisation:
         """Build the program for inputs of these types, which are those of one batch.
 
         If the data decides its shapes, the result serves to look at and to create state, but
-        refuses to run: only `run` has the data.
+        refuses to run: only `run` has the data. An earlier graph's `answers` stand in for it.
         The session adopts the optimizer of the first plan that has one; see `update_optimizer`.
         """
         with self._lock, collection_paused():
-            graph, answers = self._import_whole(plan, input_types, None)
+            graph = self._import_whole(plan, input_types, None, answers)
             specialisation = self._finish(graph, plan)
             if containers := sorted({*self._container_inputs, *specialisation.containers}):
                 specialisation.refusal = f"{quoted(containers)} are sequences or optionals"
-            elif answers:
-                specialisation.refusal = f"the run-time values of {quoted(answers)} decide shapes"
+            elif graph.answers:
+                specialisation.refusal = (
+                    f"the run-time values of {quoted(graph.answers)} decide shapes"
+                )
             if specialisation.refusal:
                 specialisation.refusal += (
                     ", but this session needs tensors of fixed shapes; "

@@ -52,6 +52,8 @@ class Graph:
     loss: Root | None = None
     gradients: dict[str, Root] = field(default_factory=dict)
     """Between autodiff and the optimizer, the gradient of each weight that trains."""
+    answers: Mapping[str, NDArray] = field(default_factory=dict)
+    """The run-time values that decide its shapes, if there are any."""
     _nodes: dict[Node, None] = field(default_factory=dict)
     _folded: list[Node] = field(default_factory=list)
     _identifiers: count[int] = field(default_factory=lambda: count(100))

@@ -12,6 +12,7 @@ from popart.plugin import (
     NDArray,
     OnnxModel,
     PopartError,
+    Shape,
     TensorType,
     as_array,
     convert,
@@ -73,6 +74,28 @@ def leading_size(inputs: Iterable[str], batch: Mapping[str, NDArray]) -> int:
     return next((len(batch[x]) for x in inputs if x in batch and batch[x].ndim), 1)
 
 
+def example_axis(name: str, shapes: Sequence[tuple[Shape, int]]) -> int:
+    """The axis of a tensor that its examples lie along, from its shape in batches of some sizes."""
+    fitting = [i for i in range(len(shapes[0][0])) if all(x[i : i + 1] == (n,) for x, n in shapes)]
+    if fitting[:1] != [0] and len(fitting) != 1:
+        shape, size = shapes[-1]
+        raise PopartError(
+            f"needs one axis of {name!r} to hold {size} example(s), got {list(shape)}"
+        )
+    return fitting[0]
+
+
+def require_examples_first(model: OnnxModel) -> None:
+    """Refuse to cut up an input whose first axis is known to be time."""
+    for node in model.proto.graph.node:
+        is_recurrent = node.op_type in ("RNN", "GRU", "LSTM") and node.input[0] in model.inputs
+        if is_recurrent and not any(each.name == "layout" and each.i for each in node.attribute):
+            raise PopartError(
+                f"needs examples along the first axis of {node.input[0]!r}, but {node.op_type} "
+                "reads time there; pass whole batches, without accumulation or replicas"
+            )
+
+
 def take_rows(arrays: Mapping[str, NDArray], rows: NDArray) -> dict[str, NDArray]:
     taken = dict(arrays)
     for name, array in arrays.items():
@@ -120,6 +143,7 @@ class Batches:
         self.count: int | None
         """How many batches make an epoch, if that is known."""
         if isinstance(data, Mapping):
+            require_examples_first(model)
             self.arrays = as_batch(data)
             self._examples = count_examples(self.arrays)
             self._size = self._choose_size(batch_size)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 
 import numpy as np
@@ -15,7 +16,7 @@ from popart.plugin import NDArray, OnnxModel, PopartError, TensorType, replacing
 FORMAT_VERSION = 1
 _HEADER = "popart_checkpoint"
 # Keeps a tensor's name apart from those that safetensors reserves.
-_PREFIX = "state/"
+_STATE, _ANSWER = "state/", "answer/"
 
 
 @dataclass
@@ -52,6 +53,8 @@ class Checkpoint:
     """Those of a batch that was trained on. The optimizer's state is laid out from them."""
     state: dict[str, NDArray]
     history: list[dict[str, float]]
+    answers: Mapping[str, NDArray]
+    """The values in that batch which decided shapes."""
 
     def require(self, model: OnnxModel, optimizer: str) -> None:
         if self.model != fingerprint(model):
@@ -72,7 +75,10 @@ class Checkpoint:
             "history": self.history,
             "batch": {name: [x.shape, x.dtype.name] for name, x in types} or None,
         }
-        tensors = {_PREFIX + name: data for name, data in self.state.items()}
+        tensors = {_STATE + name: data for name, data in self.state.items()}
+        tensors |= {
+            _ANSWER + k: x.copy() for k, x in self.answers.items() if x.dtype.kind in "biuf"
+        }
         with replacing(path) as file:
             file.write(safetensors.numpy.save(tensors, {_HEADER: json.dumps(header)}))
 
@@ -86,7 +92,10 @@ class Checkpoint:
                         f"needs format version {FORMAT_VERSION}, got {header['version']!r}"
                     )
                 names = file.keys()
-                state = {name.removeprefix(_PREFIX): file.get_tensor(name) for name in names}
+                state, answers = (
+                    {x.removeprefix(kind): file.get_tensor(x) for x in names if x.startswith(kind)}
+                    for kind in (_STATE, _ANSWER)
+                )
             types = header["batch"] and {
                 name: TensorType(tuple(shape), np.dtype(dtype))
                 for name, (shape, dtype) in header["batch"].items()
@@ -94,7 +103,7 @@ class Checkpoint:
             steps, epochs, seed = (int(header[key]) for key in ("steps", "epochs", "seed"))
             position = header["position"] and Position(**header["position"])
             owner, history = (header["model"], header["optimizer"]), header.get("history", [])
-            return cls(*owner, steps, epochs, position, seed, types, state, list(history))
+            return cls(*owner, steps, epochs, position, seed, types, state, list(history), answers)
         except OSError as error:
             raise PopartError(f"cannot be read: {error.strerror or error}") from None
         except (safetensors.SafetensorError, KeyError, TypeError, ValueError):

@@ -10,7 +10,7 @@ from functools import lru_cache, partial
 import numpy as np
 
 from popart.plugin import RESERVED_PREFIXES, Anchor, NDArray, Plan, PopartError, Session, blame
-from popart_tools.batches import Batches
+from popart_tools.batches import Batches, example_axis, leading_size
 from popart_tools.model import values_plan
 from popart_tools.objective import COUNTED, LOSS, Objective
 
@@ -54,12 +54,27 @@ class Evaluator:
 
 def predict(session: Session, batches: Batches, outputs: Sequence[str]) -> dict[str, NDArray]:
     """These tensors for every example. What is not an input of the model is left out."""
-    plan = values_plan(tuple(outputs))
-    parts: dict[str, list[NDArray]] = {name: [] for name in plan.anchors}
+    plan, model = values_plan(tuple(outputs)), session.model
+    results, counts = [], []
     with _unnoticed(session):
         for batch, _, rows in batches.epoch():
-            inputs = {name: x for name, x in batch.items() if name in session.model.inputs}
-            for name, result in session.run(plan, inputs).items():
-                parts[name].append(result[:rows] if result.ndim else result[None])
+            inputs = {
+                k: x for k, x in batch.items() if k in model.inputs | model.inputs_with_defaults
+            }
+            results.append(session.run(plan, inputs))
+            counts.append((leading_size(model.inputs, batch), rows))
     with blame("cannot join the outputs of the batches"):
-        return {name: np.concatenate(results) for name, results in parts.items()}
+        return {
+            name: _join(name, [each[name] for each in results], counts) for name in plan.anchors
+        }
+
+
+def _join(name: str, parts: list[NDArray], counts: list[tuple[int, int | None]]) -> NDArray:
+    """`counts` has each batch's size and, if it ends in filler, its number of examples."""
+    if not parts[0].ndim:
+        return np.stack(parts)
+    if counts == [(counts[0][0], None)]:
+        return parts[0]
+    pairs = list(zip(parts, counts, strict=True))
+    axis = example_axis(name, [(x.shape, size) for x, (size, _) in pairs])
+    return np.concatenate([x[(*[slice(None)] * axis, slice(rows))] for x, (_, rows) in pairs], axis)

@@ -14,6 +14,7 @@ from popart.plugin import (
     Graph,
     ModelSource,
     NDArray,
+    OnnxModel,
     Plan,
     PopartError,
     Session,
@@ -28,7 +29,7 @@ class Model:
     """Runs a model in inference mode. Each new set of input shapes is compiled once."""
 
     def __init__(self, source: ModelSource, device: str = "cpu") -> None:
-        self._session = Session(source, device)
+        self._session = Session(source, device, takes_weights=not isinstance(source, OnnxModel))
 
     @property
     def inputs(self) -> dict[str, DeclaredType]:

@@ -29,7 +29,7 @@ from popart.plugin import (
     not_found,
     quoted,
 )
-from popart_tools.batches import LABELS, Batch
+from popart_tools.batches import LABELS, Batch, example_axis
 from popart_tools.logits import Scores, logits_of
 from popart_tools.losses import BUILT_IN, BuiltIn, check_finite, check_target_shape, class_axis_of
 
@@ -235,8 +235,15 @@ class _FunctionObjective(Objective):
         inputs = [name for name in graph.inputs if name != EXAMPLES]
         values = [graph.tensor(name) for name in (*self.outputs, *inputs)]
 
+        size = next((x.shape[0] for x in values[len(self.outputs) :] if x.shape), 1)
+
+        def without_filler(name: str, x: Array) -> Array:
+            if rows is None or not x.ndim:
+                return x
+            return x[(*[slice(None)] * example_axis(name, [(x.shape, size)]), slice(rows))]
+
         def traced(*arrays: Array) -> Array:
-            real = iter(x[:rows] if x.ndim else x for x in arrays)
+            real = map(without_filler, (*self.outputs, *inputs), arrays)
             outputs = {name: next(real) for name in self.outputs}
             batch = {name.removesuffix(_APART): next(real) for name in inputs}
             return _finished(self.function(outputs, batch))

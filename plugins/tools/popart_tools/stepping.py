@@ -26,6 +26,7 @@ from popart_tools.batches import (
     count_examples,
     fixed_batch_size,
     leading_size,
+    require_examples_first,
     take_rows,
 )
 from popart_tools.objective import EXAMPLES, LOSS, SHARE, Objective
@@ -89,6 +90,7 @@ class Stepper:
         count = micro_batches * replicas
         size = self._fixed or -(-length // count)
         if count > 1 or length != size:
+            require_examples_first(self._session.model)
             count_examples(arrays)
         if length < size * count:
             arrays = take_rows(arrays, np.arange(size * count) % length)

@@ -108,7 +108,10 @@ class Trainer:
         self._seed = whole_number("the seed", seed, 0)
         self._adapted = None if lora is None else adapt(loaded, lora, self._seed, train, freeze)
         model = self._adapted.model if self._adapted else loaded
-        self._new_session: Callable[[], Session] = lambda: Session(model, create_device(device))
+        is_ours = loaded is not source and lora is None
+        self._new_session: Callable[[], Session] = lambda: Session(
+            model, create_device(device), takes_weights=is_ours
+        )
         self._session = self._new_session()
         if ranks.count > 1:
             self._seed = int(ranks.broadcast(np.array(self._seed % 2**64, np.uint64)))
@@ -125,6 +128,7 @@ class Trainer:
         self._selector = Selector(self._model, train, freeze, adapters)
         self._selection: Selection | None = None
         self._batch_types: dict[str, TensorType] | None = None
+        self._answers: Mapping[str, NDArray] = {}
         self._steps = self._epochs = 0
         self._position: Position | None = None
         self._loaded_position: Position | None = None
@@ -154,6 +158,7 @@ class Trainer:
         self._batch_types = {
             name: value.type for name, value in graph.inputs.items() if name != EXAMPLES
         }
+        self._answers = graph.answers
         return self._selection.trained
 
     @property
@@ -330,21 +335,33 @@ class Trainer:
         self._ranks.on_first(partial(self._write_model, path))
 
     def _write_model(self, path: FilePath) -> None:
+        self._require_finite_weights()
         session = self._session
         if self._adapted:
             session = Session(self._adapted.original, "reference")
             session.write(self._adapted.merge(self.weights))
         session.save(path)
 
+    def _require_finite_weights(self) -> None:
+        """A gradient can be NaN where the loss is not, and must not cost the last good file."""
+        for name in self._selection.trained if self._selection else ():
+            if not np.isfinite(self._session.read(name)).all():
+                raise PopartError(
+                    f"nothing is saved: by step {self._steps}, a gradient or an update has made "
+                    f"the weight {name!r} NaN or infinite"
+                )
+
     def save_checkpoint(self, path: FilePath) -> None:
         """Write the weights, the optimizer's state, the random state and how far training is."""
         self._ranks.on_first(partial(self._write_checkpoint, path))
 
     def _write_checkpoint(self, path: FilePath) -> None:
+        self._require_finite_weights()
         state = {name: self._session.read(name) for name in self._session.state_types}
         model, optimizer = fingerprint(self._model), self._optimizer.rule.name
         progress = self._steps, self._epochs, self._position, self._seed
-        Checkpoint(model, optimizer, *progress, self._batch_types, state, self.history).save(path)
+        types, answers = self._batch_types, self._answers
+        Checkpoint(model, optimizer, *progress, types, state, self.history, answers).save(path)
 
     def load_checkpoint(self, path: FilePath) -> None:
         """Go on from a checkpoint, at this trainer's learning rate. An error changes nothing."""
@@ -352,13 +369,15 @@ class Trainer:
             checkpoint = Checkpoint.load(path)
             checkpoint.require(self._model, self._optimizer.rule.name)
             # Loaded into a new session, which takes over only once all has gone well.
-            session, before = self._new_session(), self._batch_types
+            session, before = self._new_session(), (self._batch_types, self._answers)
             session.update_optimizer(self._optimizer)
             try:
                 if checkpoint.batch_types:
-                    session.specialise(self._stepper.usual_plan, checkpoint.batch_types)
+                    session.specialise(
+                        self._stepper.usual_plan, checkpoint.batch_types, checkpoint.answers
+                    )
             finally:
-                self._batch_types = before
+                self._batch_types, self._answers = before
             if odd := sorted(session.state_types.keys() ^ checkpoint.state.keys()):
                 raise PopartError(
                     "it was saved with another optimizer or loss scaling, or with other weights "
@@ -367,6 +386,7 @@ class Trainer:
             session.write(checkpoint.state)
             session.update_optimizer(self._optimizer)
         self._session, self._batch_types = session, checkpoint.batch_types
+        self._answers = checkpoint.answers
         self._steps, self._seed = checkpoint.steps, checkpoint.seed
         self._position = self._loaded_position = checkpoint.position
         self._epochs, self.history = checkpoint.epochs, checkpoint.history
