@@ -74,7 +74,9 @@ def lower(graph: Graph, plan: Plan) -> StepProgram:
         returned = dict(zip(kept, last[len(updated) :], strict=True))
         for i, stack in zip(listed, stacks, strict=True):
             period = plan.anchors[anchors[i]].period
-            returned[i] = stack[period - 1 :: period]
+            # As in PopART, the period counts micro-batches, and runs on across updates.
+            flat = stack.reshape(batches * count, stack.shape[1 + (count > 1) :])
+            returned[i] = flat[period - 1 :: period].reshape(batches // period, stack.shape[1:])
         return [*last[: len(updated)], *(returned[i].astype(x.dtype) for i, x in enumerate(types))]
 
     leading = _axes(batches, count, plan.replicas)

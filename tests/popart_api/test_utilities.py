@@ -170,3 +170,11 @@ def test_a_loss_scale_too_large_for_float16_comes_down(builder, start):
     ).run()
     assert found[names[0]].tolist() == [2**17, 2**16, 2**15]
     assert found[names[1]].tolist() == [np.inf, np.inf, 2**15]
+
+
+def test_every_n_counts_micro_batches(scaling, start):
+    options = popart.SessionOptions(enableGradientAccumulation=True, accumulationFactor=2)
+    anchors = {"x": popart.AnchorReturnType("EveryN", 2)}
+    runner = start(scaling.builder, anchors, loss=scaling.loss, batches=2, userOptions=options)
+    x = np.arange(24, dtype="f").reshape(2, 2, 2, 3)
+    np.testing.assert_array_equal(runner.run(x=x)["x"], x[:, 1])

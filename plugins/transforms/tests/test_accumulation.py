@@ -67,7 +67,8 @@ def test_anchors_have_an_axis_for_batches_micro_batches_and_replicas(network, op
         anchors = dict.fromkeys(names, popart.AnchorReturnType(kind, *period))
         run = model.train(options(*shape[1:]), None, anchors, batches=shape[0])
         results = run(x=x)
-        expected = {"All": x, "EveryN": x[1::2], "Final": x[-1, -1], "Sum": x.sum((0, 1))}[kind]
+        second = x.reshape(-1, *x.shape[2:])[1::2].reshape(-1, *x.shape[1:])
+        expected = {"All": x, "EveryN": second, "Final": x[-1, -1], "Sum": x.sum((0, 1))}[kind]
         np.testing.assert_allclose(results["x"], expected.squeeze(), 1e-5, 1e-6)
         if kind != "Sum":
             np.testing.assert_array_equal(
