@@ -20,6 +20,7 @@ from popart_optimizers.sgd import SGD as SGD
 from popart_optimizers.sgd import ConstSGD as ConstSGD
 from popart_optimizers.sgd import SGDAccumulatorAndMomentum as SGDAccumulatorAndMomentum
 from popart_tools import backend as backend
+from popart_tools import testing as testing
 from popart_tools.lora import LoRA as LoRA
 from popart_tools.model import Model as Model
 from popart_tools.schedules import Schedule as Schedule

@@ -12,6 +12,7 @@ from jax import lax
 from jax.experimental import io_callback
 
 from popart import primitives as p
+from popart.array import is_narrow
 from popart.plugin import DType, NDArray, PopartError, TensorType
 from popart_devices.xla.rules import RULES
 
@@ -35,6 +36,12 @@ def _programs(program: p.Program) -> Iterator[p.Program]:
             yield from _programs(each.parameters["body"])
 
 
+def _runs_on_host(equation: p.Equation) -> bool:
+    """XLA has its own rules for a value that a narrow type cannot hold."""
+    is_narrowing = equation.primitive is p.CONVERT and is_narrow(equation.outputs[0].dtype)
+    return is_narrowing or equation.primitive is p.HOST_CALL
+
+
 class Translation:
     def __init__(self, program: p.Program) -> None:
         self._program = program
@@ -43,7 +50,7 @@ class Translation:
         self.constants = [x for x in read if x.value is not None and x.type.size > p.SMALL_CONSTANT]
         """Those that `trace` takes as arguments."""
         self._checks = [each for each in equations if each.primitive is p.CHECK]
-        self.can_fail = any(each.primitive in (p.CHECK, p.HOST_CALL) for each in equations)
+        self.can_fail = bool(self._checks) or any(map(_runs_on_host, equations))
         self._host_error: BaseException | None = None
 
     def trace(
@@ -79,7 +86,7 @@ class Translation:
                 results, failure = list[Any](), self._check(equation, operands, failure)
             elif primitive is p.LOOP:
                 results, failure = self._loop(operands, known, failure, **equation.parameters)
-            elif primitive is p.HOST_CALL:
+            elif _runs_on_host(equation):
                 results, failure = self._host_call(equation, operands, failure)
             elif primitive not in RULES:
                 raise PopartError(f"{equation.origin}: cannot run the primitive {primitive}")

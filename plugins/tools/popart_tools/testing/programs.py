@@ -49,6 +49,11 @@ def _casts(x: Array) -> list[Array]:
     return [*cast, *(each.astype(x.dtype) for each in cast if is_float(each.dtype))]
 
 
+def _narrow_casts(x: Array) -> list[Array]:
+    names = "int2", "int4", "uint4", "float8_e4m3fn", "float8_e5m2", "float4_e2m1fn"
+    return [x.astype(np.dtype(name)).astype(x.dtype) for name in names]
+
+
 def _views(x: Array) -> list[Array]:
     spread = bind(p.PAD, x[0], starts=(1, 0), steps=(2, 3), shape=(9, 16), fill=7)
     return [
@@ -147,6 +152,7 @@ def _cases() -> Iterator[tuple[str, Case]]:
     truths = np.array([False, True])
     yield "elementwise-bool", _elementwise(truths, [p.NOT], (*_COMPARISONS, *_LOGIC), 0)
     yield "casts", Case(_casts, [np.array([*_REALS[:5], *_REALS[8:], 1.001, 3e9, -3e19], "f")])
+    yield "narrow-casts", Case(_narrow_casts, [np.arange(-600, 600, 1.25, dtype=np.float32)])
     yield "counting", Case(lambda x: [x + xp.arange(x.size, x.dtype)], [whole(5000)])
     yield "sorting", Case(lambda x: [xp.argsort(x)], [np.array(_REALS[::-1] * 2, "f")])
     for name in ("float32", "int64"):
