@@ -11,7 +11,7 @@ demo: .venv/installed-demo
 	$(BIN)/python examples/digits.py
 
 test: .venv/installed-test
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses auto $(ARGS)
 
 test-models: .venv/installed-models
 	$(BIN)/python -m pytest tests_models $(ARGS)

@@ -67,7 +67,6 @@ class TransformOptions(Settings):
     globalReplicaOffset: int = 0
     globalReplicationFactor: int = 1
     groupNormStridedChannelGrouping: bool = False
-    instrumentWithHardwareCycleCounter: bool = False
     replicatedGraphCount: int = 1
     serializedPoprithmsAnnealGraphsDir: str = ""
     serializedPoprithmsShiftGraphsDir: str = ""
@@ -90,6 +89,7 @@ class HintOptions(Settings):
     enableReplicatedGraphs: bool = False
     finalDotOp: int = 10000
     firstDotOp: int = 0
+    instrumentWithHardwareCycleCounter: bool = False
     hardwareInstrumentations: set[Instrumentation] = field(
         default_factory=lambda: {Instrumentation.Outer}
     )
