@@ -13,7 +13,7 @@ from benchmarks import contenders, workloads
 from benchmarks.contenders import CHECKED_STEPS, TOLERANCE, disagreement, popart_step, torch_step
 from benchmarks.report import Result, Timing, table
 from benchmarks.workloads import WORKLOADS
-from popart.plugin import Specialisation
+from popart.plugin import Executable
 
 # With fewer layers and tokens, to keep the suite quick. The benchmark checks the full size.
 TESTED = WORKLOADS | {
@@ -29,7 +29,8 @@ def numpy_calls_in_compiled_step(step, batch):
 
     def watch(frame, event, function):
         nonlocal inside, runs
-        if frame.f_code is Specialisation.run.__code__ and event in ("call", "return"):
+        is_run = frame.f_code.co_name == "run" and isinstance(frame.f_locals["self"], Executable)
+        if is_run and event in ("call", "return"):
             inside = event == "call"
             runs += inside
         elif inside and event == "c_call":
