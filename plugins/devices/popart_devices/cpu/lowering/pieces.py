@@ -60,7 +60,9 @@ class Pieces:
         order = largest.dimension_order()
         if wish and (wish.firm or ends_alike(largest, wish.order)):
             order = wish.order
-        whole = block.allocate(self.fill.dtype, self.shape, order)
+        return self.fill_in(block, block.allocate(self.fill.dtype, self.shape, order))
+
+    def fill_in(self, block: Block, whole: Tensor) -> Tensor:
         covered = sum(prod(piece.tensor.shape) for piece in self.pieces) == prod(self.shape)
         is_frame = len(self.pieces) == 1 and set(self.pieces[0].steps) == {1}
         if not (covered or is_frame):
@@ -68,13 +70,13 @@ class Pieces:
         for piece in self.pieces:
             block.copy(piece.within(whole), piece.tensor, overwrites=not (covered or is_frame))
         if is_frame:
-            self._fill_frame(block, whole, order)
+            self._fill_frame(block, whole)
         return whole
 
-    def _fill_frame(self, block: Block, whole: Tensor, order: Shape) -> None:
+    def _fill_frame(self, block: Block, whole: Tensor) -> None:
         [piece] = self.pieces
         starts, shape = [0] * len(self.shape), list(self.shape)
-        for dimension in order:
+        for dimension in whole.dimension_order():
             low, size = piece.starts[dimension], piece.tensor.shape[dimension]
             for start, stop in (0, low), (low + size, self.shape[dimension]):
                 starts[dimension], shape[dimension] = start, stop - start

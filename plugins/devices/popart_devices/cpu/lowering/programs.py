@@ -124,6 +124,9 @@ class Lowering:
         overwritten = {destination.access.buffer for destination, _ in pairs}
         sources = []
         for destination, var in pairs:
+            value = self.values.get(var)
+            if isinstance(value, Pieces) and destination.access.buffer.storage is Storage.ARGUMENT:
+                self._bind(var, value.fill_in(self.block, destination))
             source = self.tensor(var)
             unchanged = (source.dimensions, source.expression) == (
                 destination.dimensions,

@@ -19,6 +19,8 @@ from popart_devices.cpu.target import Target
 
 # Memory is reused only from stage to stage, so a stage ends once a barrier costs nothing beside it.
 _STAGE_CYCLES = 60_000
+# In handovers. A shorter training step loses more by passing its weights from cache to cache.
+_SHORTEST_SHARED_UPDATE = 75
 
 
 class Call(NamedTuple):
@@ -189,4 +191,10 @@ def plan(statements: Sequence[Statement], threads: int, target: Target) -> list[
         reads, writes = buffers_of(statement)
         users.update({buffer.root for buffer in (*reads, *writes)})
         written.update(x for x in writes if x.storage is Storage.STATE)
-    return _Planner(Costs(target, threads, frozenset(written)), users).add_all(statements)
+    costs = Costs(target, threads, frozenset(written))
+    nests = [each for each in statements if isinstance(each, Nest)]
+    is_straight = not any(isinstance(each, Loop) for each in statements)
+    brief = _SHORTEST_SHARED_UPDATE * target.handover_cycles
+    if written and is_straight and sum(costs.cycles(x, x.sizes) for x in nests) < brief:
+        costs = replace(costs, threads=1)
+    return _Planner(costs, users).add_all(statements)
