@@ -6,7 +6,7 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
+from numpy import empty, ndarray
 
 from popart.collection import collection_paused
 from popart.definitions.device import Device, Executable
@@ -40,6 +40,9 @@ class Specialisation:
         anchors = step.program.outputs[len(step.updated) :]
         self.input_types = {name: x.type for name, x in zip(step.inputs, inputs, strict=True)}
         self.anchor_types = {name: x.type for name, x in zip(step.anchors, anchors, strict=True)}
+        # Plain tuples unpack faster than named ones, which shows in a call of two microseconds.
+        self._taken = [(name, x.shape, x.dtype) for name, x in self.input_types.items()]
+        self._returned = [(name, x.shape, x.dtype) for name, x in self.anchor_types.items()]
 
     def prepare(self) -> Executable:
         with self._lock:
@@ -58,9 +61,9 @@ class Specialisation:
     def run_exact(self, inputs: Mapping[str, Any]) -> dict[str, NDArray] | None:
         """Run, unless an input is not just what the program takes. This is the path of a loop."""
         arrays = []
-        for name, (shape, dtype) in self.input_types.items():
+        for name, shape, dtype in self._taken:
             x = inputs.get(name)
-            if type(x) is not np.ndarray or x.shape != shape or x.dtype is not dtype:
+            if type(x) is not ndarray or x.shape != shape or x.dtype is not dtype:
                 return None
             if x.flags.num & _PLAIN_ARRAY != _PLAIN_ARRAY:
                 return None
@@ -68,8 +71,8 @@ class Specialisation:
         if len(arrays) != len(inputs) or self._executable is None:
             return None
         results = {}
-        for name, (shape, dtype) in self.anchor_types.items():
-            results[name] = np.empty(shape, dtype)
+        for name, shape, dtype in self._returned:
+            results[name] = empty(shape, dtype)
         with self._lock:
             self._executable.run(arrays, [*results.values()])
         return results
